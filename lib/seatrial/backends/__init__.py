@@ -1,0 +1,1 @@
+"""Run a workload on one kind of hardware."""

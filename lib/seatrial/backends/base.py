@@ -1,0 +1,47 @@
+"""What every backend does. Every call can be repeated, from any process."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Protocol
+
+from seatrial.spec.events import Event
+from seatrial.spec.workload import Workload
+
+Request = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Resource:
+    """A workload as the provider knows it."""
+
+    name: str
+    run_id: str
+    expires_at: datetime
+
+
+class Backend(Protocol):
+    """One target of one site. A call that cannot do its job raises `InfraError`."""
+
+    def render(self, workload: Workload) -> list[Request]:
+        """The exact requests that `provision` sends. Pure, and free of secrets."""
+
+    async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
+        """Create the workload, or adopt it if it exists."""
+
+    def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
+        """Its story to the end: states from the beginning, and each log from its cursor or its start.
+
+        While the provider can be reached, a `Tick` comes every few seconds. The story ends when all hosts
+        have exited, when one has failed and the logs are drained, or with `Interrupted`, which is also
+        what a workload that does not exist gives. Closing the generator leaves the workload running.
+        """
+
+    async def delete(self, name: str) -> None:
+        """Remove it and all that it holds. Gone already is fine."""
+
+    async def owned(self) -> list[Resource]:
+        """All that carries this site's label."""
+
+    async def close(self) -> None:
+        """Drop connections. Workloads go on."""

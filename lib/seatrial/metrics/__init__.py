@@ -1,0 +1,1 @@
+"""Read metrics from files and logs."""

@@ -1,0 +1,1 @@
+"""Frozen descriptions of tests, workloads and results. No I/O."""

@@ -1,0 +1,140 @@
+"""What an accelerator's name means: chips, hosts, topology and Google's labels."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from seatrial.spec.errors import BadInput, suggest
+
+GpuNetwork = Literal["tcpx", "tcpxo", "rdma"]
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """One TPU slice, one GPU node, or a group of CPU hosts."""
+
+    name: str
+    kind: Literal["tpu", "gpu", "cpu"]
+    family: str
+    chips: int
+    hosts: int
+    machine_type: str | None = None
+    label: str | None = None  # GKE's node label; for a GPU also Compute Engine's type
+    topology: str | None = None  # None where no shape is the agreed one
+    gpu_network: GpuNetwork | None = None
+    vcpus: int | None = None
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips // self.hosts
+
+
+@dataclass(frozen=True)
+class _TpuFamily:
+    cores_per_chip: int
+    dimensions: int
+    min_chips: int
+    max_chips: int
+    label: str | None = None
+    machine: str | None = None
+
+
+_TPUS = {
+    "v2": _TpuFamily(2, 2, 4, 256),
+    "v3": _TpuFamily(2, 2, 4, 1024),
+    "v4": _TpuFamily(2, 3, 4, 4096, "tpu-v4-podslice", "ct4p-hightpu"),
+    "v5litepod": _TpuFamily(1, 2, 1, 256, "tpu-v5-lite-podslice", "ct5lp-hightpu"),
+    "v5p": _TpuFamily(2, 3, 4, 8960, "tpu-v5p-slice", "ct5p-hightpu"),
+    "v6e": _TpuFamily(1, 2, 1, 256, "tpu-v6e-slice", "ct6e-standard"),
+    "tpu7": _TpuFamily(2, 3, 1, 256, "tpu7", "tpu7-standard"),
+    "tpu7x": _TpuFamily(2, 3, 1, 9216, "tpu7x", "tpu7x-standard"),
+}
+_SMALL_3D = {1: "1x1x1", 4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16"}
+_FLAT |= {256: "16x16", 512: "16x32", 1024: "32x32"}
+# Sizes with several shapes have an agreed one only up to here, and at the sizes listed.
+_AGREED_UP_TO = {"v4": 256, "v5p": 6144, "tpu7x": 6144}
+_ALSO_AGREED = {"v4": {512, 768, 1024, 2048}, "v5p": {6912, 8960}, "tpu7x": {6912, 8192, 8960, 9216}}
+_LONGEST_SIDE = 256
+
+# family: (label, network, {GPUs: machine type})
+_GPUS: dict[str, tuple[str, GpuNetwork | None, dict[int, str]]] = {
+    "v100": ("nvidia-tesla-v100", None, {n: f"n1-standard-{8 * n}" for n in (1, 2, 4)}),
+    "l4": ("nvidia-l4", None, {n: f"g2-standard-{12 * n}" for n in (1, 2, 4, 8)}),
+    "a100-40gb": ("nvidia-tesla-a100", None, {n: f"a2-highgpu-{n}g" for n in (1, 2, 4, 8)}),
+    "a100-80gb": ("nvidia-a100-80gb", None, {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)}),
+    "h100-80gb": ("nvidia-h100-80gb", "tcpx", {8: "a3-highgpu-8g"}),
+    "h100-mega-80gb": ("nvidia-h100-mega-80gb", "tcpxo", {8: "a3-megagpu-8g"}),
+    "h200-141gb": ("nvidia-h200-141gb", "rdma", {8: "a3-ultragpu-8g"}),
+    "b200": ("nvidia-b200", "rdma", {8: "a4-highgpu-8g"}),
+}
+_CPU = re.compile(
+    r"(?P<machine>(?P<family>[a-z]\d[a-z]?-[a-z]+)-(?P<vcpus>[1-9]\d*))-(?P<hosts>[1-9]\d{0,3})"
+)
+
+
+def parse_accelerator(name: str) -> Accelerator:
+    if name in (known := _known()):
+        return known[name]
+    if cpu := _CPU.fullmatch(name):
+        hosts, vcpus = int(cpu["hosts"]), int(cpu["vcpus"])
+        return Accelerator(name, "cpu", cpu["family"], 0, hosts, cpu["machine"], vcpus=vcpus)
+    family, _, size = name.lower().replace("v5e-", "v5litepod-").rpartition("-")
+    sizes = [int(n.rpartition("-")[2]) for n in known if n.rpartition("-")[0] == family]
+    if sizes and size.isdecimal():
+        size = str(min(sizes, key=lambda n: abs(n - int(size))))
+    raise BadInput(f"unknown accelerator {name!r}; {suggest(f'{family}-{size}', known)}")
+
+
+@cache
+def _known() -> dict[str, Accelerator]:
+    found = [slice_ for family in _TPUS for slice_ in _slices(family)]
+    for family, (label, network, machines) in _GPUS.items():
+        for count, machine in machines.items():
+            found.append(
+                Accelerator(f"{family}-{count}", "gpu", family, count, 1, machine, label, None, network)
+            )
+    for suffix in ("", "-nolssd"):
+        machine = f"a4x-highgpu-4g{suffix}"
+        found.append(
+            Accelerator(f"gb200-4{suffix}", "gpu", "gb200", 4, 1, machine, "nvidia-gb200", "1x72", "rdma")
+        )
+    return {accelerator.name: accelerator for accelerator in found}
+
+
+def _slices(name: str) -> list[Accelerator]:
+    family = _TPUS[name]
+    topologies = _FLAT if family.dimensions == 2 else _SMALL_3D | _cuboids(name)
+    return [
+        Accelerator(
+            name=f"{name}-{chips * family.cores_per_chip}",
+            kind="tpu",
+            family=name,
+            chips=chips,
+            hosts=max(1, chips // 4),
+            machine_type=family.machine and f"{family.machine}-{min(chips, 4)}t",
+            label=family.label,
+            topology=topology,
+        )
+        for chips, topology in topologies.items()
+        if family.min_chips <= chips <= family.max_chips
+    ]
+
+
+def _cuboids(family: str) -> dict[int, str | None]:
+    """From 64 chips, sides are ascending multiples of 4, and the most compact shape is the default."""
+    limit = _TPUS[family].max_chips
+    shapes: dict[int, list[tuple[int, int, int]]] = {}
+    for x in range(4, 21, 4):
+        for y in range(x, 49, 4):
+            for z in range(y, min(_LONGEST_SIDE, limit // (x * y)) + 1, 4):
+                shapes.setdefault(x * y * z, []).append((x, y, z))
+    topologies: dict[int, str | None] = {}
+    for chips, options in shapes.items():
+        agreed = (
+            len(options) == 1 or chips <= _AGREED_UP_TO.get(family, limit) or chips in _ALSO_AGREED[family]
+        )
+        compact = min(options, key=lambda sides: (sides[2], sum(sides)))
+        topologies[chips] = "x".join(map(str, compact)) if agreed else None
+    return topologies

@@ -1,0 +1,114 @@
+"""The base of the models that users write: frozen, closed, and with errors that name the fix."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from seatrial.spec.errors import BadInput, suggest
+
+
+@dataclass
+class _Gathered:
+    problems: list[str] = field(default_factory=list)
+    # Arguments are built before the test that takes them, so their problems wait for its name.
+    unowned: list[str] = field(default_factory=list)
+
+
+_gathered: ContextVar[_Gathered | None] = ContextVar("seatrial_problems", default=None)
+
+
+@contextmanager
+def gathering_problems() -> Iterator[list[str]]:
+    """Inside, a bad model notes its problems and is built without its bad fields, so that all are found."""
+    gathered = _Gathered()
+    token = _gathered.set(gathered)
+    try:
+        yield gathered.problems
+    finally:
+        _gathered.reset(token)
+        gathered.problems += gathered.unowned
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    # What stands in for a required field that was refused, while problems are gathered.
+    _placeholders: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, **fields: Any) -> None:
+        gathered = _gathered.get()
+        owner = self._owner(fields)
+        token = _gathered.set(None)
+        try:
+            super().__init__(**fields)
+            problems = []
+        except ValidationError as error:
+            problems = [f"{owner or type(self).__name__}: {self._explain(e)}" for e in error.errors()]
+            if gathered is None:
+                raise BadInput(*problems) from None
+            self._salvage(fields, error)
+        finally:
+            _gathered.reset(token)
+        if gathered and owner:
+            gathered.problems += [f"{owner}: {problem}" for problem in gathered.unowned] + problems
+            gathered.unowned.clear()
+        elif gathered:
+            gathered.unowned += problems
+
+    @classmethod
+    def _owner(cls, fields: dict[str, Any]) -> str | None:
+        """What to call this model, and those inside it, in a message."""
+        return None
+
+    def _salvage(self, fields: dict[str, Any], error: ValidationError) -> None:
+        refused = {e["loc"][0] for e in error.errors() if e["loc"]}
+        kept = self._placeholders | {name: value for name, value in fields.items() if name not in refused}
+        try:
+            super().__init__(**kept)
+        except ValidationError:
+            self.__setstate__(self.model_construct(**self._placeholders).__getstate__())
+
+    @classmethod
+    def _explain(cls, error: ErrorDetails) -> str:
+        where = ".".join(str(part) for part in error["loc"])
+        if error["type"] == "extra_forbidden":
+            known = [info.alias or name for name, info in cls.model_fields.items() if name != "kind"]
+            return f"unknown field {where!r}; {suggest(where, known)}"
+        if error["type"] == "missing":
+            return f"{where} is required; add {where}=…"
+        message = error["msg"].removeprefix("Value error, ")
+        return f"{where}: {message}" if where else message
+
+
+def _refuse_bare_number(value: Any) -> Any:
+    if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d.\s]+", value)):
+        raise ValueError(f"{value} has no unit; write timedelta(minutes={value}), or the unit that you mean")
+    return value
+
+
+def _refuse_lone_value(value: Any) -> Any:
+    if isinstance(value, str | BaseModel):
+        raise ValueError("must be a list; put the value in [brackets]")
+    return value
+
+
+def _compilable(pattern: Any) -> Any:
+    try:
+        return re.compile(pattern).pattern
+    except (re.error, TypeError) as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+
+
+Duration = Annotated[
+    timedelta, Field(gt=timedelta(0), le=timedelta(days=30)), BeforeValidator(_refuse_bare_number)
+]
+Regex = Annotated[str, BeforeValidator(_compilable)]
+# Pydantic would otherwise take a lone model for a list of its fields.
+Listed = BeforeValidator(_refuse_lone_value)

@@ -1,0 +1,67 @@
+"""What a backend reports while a workload lives. Times are the backend's own, in UTC."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from seatrial.spec.errors import Cause
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The provider has not started it yet. After `Started`, all hosts are about to start over."""
+
+    since: datetime
+    reason: str
+
+
+@dataclass(frozen=True)
+class Started:
+    at: datetime
+    hosts: int  # this many must exit 0 for the run to pass
+
+
+@dataclass(frozen=True)
+class Output:
+    """The next bytes of one log. They need not end with a line."""
+
+    at: datetime
+    log: str  # a file name without its ending, such as "host-0"; the same after a re-attach
+    data: bytes
+    cursor: str  # given back to `follow`, this resumes just after `data`
+
+
+@dataclass(frozen=True)
+class HostExit:
+    """A host's script ended. All its output came before this."""
+
+    at: datetime
+    host: int
+    log: str
+    code: int  # 128 + n for signal n
+    phase: Literal["setup", "run"] = "run"
+    # "deadline": ended at its time limit. "stopped": ended because another host failed.
+    reason: Literal["deadline", "stopped", "out_of_memory"] | None = None
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The infrastructure ended it, or will never start it. Always the last event."""
+
+    at: datetime
+    cause: Cause
+    message: str
+    retry: bool
+
+
+@dataclass(frozen=True)
+class Tick:
+    """All that happened up to `at` has been reported.
+
+    Clocks are read only on a tick, so a replay or a lost connection never looks like a hang.
+    """
+
+    at: datetime
+
+
+Event = Waiting | Started | Output | HostExit | Interrupted | Tick

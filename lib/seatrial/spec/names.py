@@ -1,0 +1,24 @@
+"""Names that are safe everywhere, made from names that may be anything."""
+
+import hashlib
+import re
+
+
+def fingerprint(*parts: object, length: int = 10) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:length]
+
+
+def slug(text: str, length: int) -> str:
+    """A DNS-1035 label that resembles the text. Different texts may give the same one."""
+    label = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (label if label[:1].isalpha() else f"t-{label}")[:length].rstrip("-")
+
+
+def distinct_slug(text: str, length: int = 63) -> str:
+    """A DNS-1035 label: the text itself if it is one, and different for different texts."""
+    return text if slug(text, length) == text else f"{slug(text, length - 11)}-{fingerprint(text)}"
+
+
+def workload_name(run_id: str, test_id: str, attempt: int) -> str:
+    """At most 39 characters, which leaves room for the pod names of any JobSet."""
+    return f"{slug(test_id, 24)}-{fingerprint(run_id, test_id)}-{attempt}"

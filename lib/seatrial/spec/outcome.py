@@ -1,0 +1,35 @@
+"""How a workload ended, before anyone judges it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from seatrial.spec.events import HostExit, Interrupted
+
+Clock = Literal["timeout", "queue_timeout", "stall_timeout"]
+
+
+class Outcome(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    ended_at: datetime
+    started_at: datetime | None = None
+    hosts: int = 0
+    exits: tuple[HostExit, ...] = ()
+    expired: Clock | None = None
+    interrupted: Interrupted | None = None
+    waiting_for: str | None = None  # the provider's last reason, if it was not running
+    logs: dict[str, str] = {}  # a log's name to its stored file
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def first_failure(self) -> HostExit | None:
+        """The host that failed by itself before the others."""
+        failed = [exit for exit in self.exits if exit.code != 0]
+        return min(failed, key=lambda exit: (exit.reason == "stopped", exit.at), default=None)
+
+    @property
+    def succeeded(self) -> bool:
+        clean = {exit.host for exit in self.exits if exit.code == 0 and exit.reason is None}
+        return 0 < self.hosts == len(clean) and not (self.expired or self.interrupted or self.first_failure)

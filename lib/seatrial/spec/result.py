@@ -1,0 +1,91 @@
+"""The verdict on one attempt. This is a stored format: add fields with defaults, and remove none."""
+
+import datetime as dt
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from seatrial.spec.errors import Blame, Cause
+
+Verdict = Literal["passed", "failed", "error", "skipped", "cancelled"]
+
+
+class _Stored(BaseModel):
+    # JSON has no NaN or infinity, so they are written as "NaN", "Infinity" and "-Infinity".
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Measurement(_Stored):
+    """One series, reduced to the number that is recorded."""
+
+    metric: str
+    value: float
+    dimensions: dict[str, str] = {}
+
+    @property
+    def label(self) -> str:
+        inside = ",".join(f"{name}={value}" for name, value in sorted(self.dimensions.items()))
+        return f"{self.metric}{{{inside}}}" if inside else self.metric
+
+
+class CheckResult(_Stored):
+    metric: str
+    passed: bool
+    message: str  # one line: the value, the limit and the step
+    value: float | None = None
+
+
+class Result(_Stored):
+    format: int = 1
+    suite: str
+    id: str
+    run_id: str
+    date: dt.date
+    verdict: Verdict
+    headline: str
+    ended_at: dt.datetime
+    started_at: dt.datetime | None = None
+    cause: Cause | None = None
+    blame: Blame | None = None
+    retry: bool = False  # whether running it again unchanged is worth the cost
+    exit_code: int | None = None
+    attempts: int = 0  # the number of this attempt; 0 if the test never had one
+    flaky: bool = False
+    trial: bool = False
+    measurements: tuple[Measurement, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+    texts: dict[str, str] = {}
+    warnings: tuple[str, ...] = ()  # trouble that did not change the verdict
+    output: str | None = None
+    log: str | None = None  # the stored log to read first
+    site: str = ""
+    target: str = ""
+    accelerator: str | None = None
+    replicas: int = 1
+    image: str | None = None
+    group: str | None = None
+    owner: str | None = None
+    dimensions: dict[str, str] = {}
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {measurement.label: measurement.value for measurement in self.measurements}
+
+    @property
+    def duration(self) -> dt.timedelta | None:
+        return self.ended_at - self.started_at if self.started_at else None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """News of one test, for a person who is watching."""
+
+    id: str
+    phase: Literal["waiting", "running", "judging", "done"]
+    detail: str = ""  # why it waits, or its latest line of output
+    result: Result | None = None  # when done

@@ -1,0 +1,148 @@
+"""One test, as its author describes it."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from seatrial.spec.accelerators import Accelerator, parse_accelerator
+from seatrial.spec.base import Duration, Listed, Spec
+from seatrial.spec.checks import Check
+from seatrial.spec.sources import FileSource, Source
+
+# Linux refuses one argument or variable of over 128 KiB.
+MAX_TEXT_BYTES = 100_000
+MAX_REPLICAS = 1024
+
+
+def _passable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("holds a NUL character, which no process can be given; remove it")
+    if len(text.encode()) > MAX_TEXT_BYTES:
+        raise ValueError(f"is over {MAX_TEXT_BYTES:,} bytes; move it into a file in the image")
+    return text
+
+
+def _one_script(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        kind = type(value).__name__
+        raise ValueError(f'must be one bash script, not a {kind}; join the commands with "\\n".join(…)')
+    # A script read from a file that was saved on Windows.
+    return value.removeprefix("\ufeff").replace("\r\n", "\n") if isinstance(value, str) else value
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("is not a variable's name; use letters, digits and _, and no digit first")
+    if name.startswith("SEATRIAL_") or name == "GCS_OUTPUT":
+        raise ValueError(f"Seatrial sets {name} and all that starts with SEATRIAL_; choose another name")
+    return name
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or len(text) > 200 or not text.isprintable():
+        raise ValueError("must be 1 to 200 printable characters on one line")
+    return text
+
+
+def _id_of(test: Any) -> Any:
+    return test.id if isinstance(test, Test) else test
+
+
+Script = Annotated[str, BeforeValidator(_one_script), AfterValidator(_passable)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Label = Annotated[str, AfterValidator(_one_line)]
+TestIds = Annotated[tuple[Annotated[str, BeforeValidator(_id_of)], ...], Listed]
+
+
+class Test(Spec):
+    """See docs/tests.md for each field."""
+
+    __test__ = False  # not for pytest to collect
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    name: Label
+    explicit_id: Label | None = Field(default=None, alias="id")
+    run: Script
+    setup: Script | None = None
+    target: str = "local"
+    accelerator: str | None = None
+    replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS)
+    image: Label | None = None
+    env: dict[Variable, Annotated[str, AfterValidator(_passable)]] = Field(default_factory=dict)
+    secrets: Annotated[tuple[Variable, ...], Listed] = ()
+    timeout: Duration = timedelta(hours=1)
+    queue_timeout: Duration = timedelta(hours=5)
+    stall_timeout: Duration | None = None
+    after: TestIds = ()
+    needs: TestIds = ()
+    metrics: Annotated[tuple[Source, ...], Listed] = ()
+    checks: Annotated[tuple[Check, ...], Listed] = ()
+    group: Label | None = None
+    owner: Label | None = None
+    dimensions: dict[str, str] = Field(default_factory=dict)
+
+    _placeholders: ClassVar[dict[str, Any]] = {"name": "unnamed", "run": "false"}
+
+    @property
+    def id(self) -> str:
+        """By default xlml's name for the test, so that its history continues."""
+        if self.explicit_id:
+            return self.explicit_id
+        if self.hardware is None:
+            return self.name
+        slices = f"{self.replicas}x" if self.hardware.kind == "tpu" and self.replicas > 1 else ""
+        return f"{self.name}-{slices}{self.accelerator}"
+
+    @property
+    def hardware(self) -> Accelerator | None:
+        return parse_accelerator(self.accelerator) if self.accelerator else None
+
+    @property
+    def predecessors(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.needs + self.after))
+
+    @property
+    def templates(self) -> list[str]:
+        """All the text in which {date} and its like are filled in."""
+        paths = [source.path for source in self.metrics if isinstance(source, FileSource)]
+        return [self.image or "", *self.env.values(), *paths]
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy. An explicit id is dropped when what it stood for changes."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields if name != "explicit_id"}
+        renamed = any(
+            changes.get(key, fields[key]) != fields[key] for key in ("name", "accelerator", "replicas")
+        )
+        return type(self)(**fields | {"id": None if renamed else self.explicit_id} | changes)
+
+    @classmethod
+    def _owner(cls, fields: dict[str, Any]) -> str:
+        return f"test {fields['name']!r}" if "name" in fields else "a test with no name"
+
+    @field_validator("run")
+    @classmethod
+    def _does_something(cls, run: str) -> str:
+        if not run.strip():
+            raise ValueError("is empty, so the test could never fail; give it a command")
+        return run
+
+    @field_validator("accelerator")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        return name if name is None else parse_accelerator(name).name
+
+    @field_validator("env")
+    @classmethod
+    def _is_literal(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if value.startswith("~") or re.search(rf"\$[{{(]?{name}\b", value):
+                raise ValueError(f"no shell expands {name}={value!r}; put `export {name}=…` in the script")
+        return env
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if both := self.env.keys() & set(self.secrets):
+            raise ValueError(f"{min(both)} is in both env and secrets; keep one")
+        return self

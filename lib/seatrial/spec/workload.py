@@ -1,0 +1,77 @@
+"""One attempt at a test, with everything resolved and named."""
+
+import datetime as dt
+import re
+
+from pydantic import BaseModel, ConfigDict
+
+from seatrial.spec.names import distinct_slug, fingerprint, workload_name
+from seatrial.spec.sources import FileSource, Source
+from seatrial.spec.targets import Target
+from seatrial.spec.test import Test
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{(date|run_name|output|needs)\}")
+# Time to start, to collect files and to clean up, beyond the test's own clocks.
+EXPIRY_MARGIN = dt.timedelta(minutes=30)
+
+
+class Workload(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    test: Test
+    target: Target
+    site: str
+    suite: str
+    run_id: str  # the suite's flow run
+    attempt: int  # from 1, counted over automatic and manual retries
+    date: dt.date
+    created_at: dt.datetime
+    output_root: str  # the site's output, ending in /
+    image: str | None = None  # filled in, and pinned to a digest where the target pulls it
+    needs: tuple[str, ...] = ()  # output folders of the needed tests
+
+    @property
+    def name(self) -> str:
+        return workload_name(self.run_id, self.test.id, self.attempt)
+
+    @property
+    def run_name(self) -> str:
+        unique = fingerprint(self.run_id, self.test.id, self.attempt, length=6)
+        return f"{distinct_slug(self.test.id, 100)}-{self.created_at:%Y-%m-%d-%H-%M-%S}-{unique}"
+
+    @property
+    def output(self) -> str:
+        return f"{self.output_root}{self.suite}/{self.run_name}/"
+
+    @property
+    def expires_at(self) -> dt.datetime:
+        return self.created_at + self.test.queue_timeout + self.test.timeout + EXPIRY_MARGIN
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables of every host. A backend adds SEATRIAL_HOST_INDEX and SEATRIAL_HOST_COUNT."""
+        return {name: self.fill(value) for name, value in self.test.env.items()} | {
+            "SEATRIAL_OUTPUT": self.output,
+            "GCS_OUTPUT": self.output,
+            "SEATRIAL_NEEDS": "\n".join(self.needs),
+            "SEATRIAL_RUN_NAME": self.run_name,
+            "SEATRIAL_DATE": self.date.isoformat(),
+        }
+
+    @property
+    def sources(self) -> list[Source]:
+        return [
+            source.model_copy(update={"path": self.fill(source.path)})
+            if isinstance(source, FileSource)
+            else source
+            for source in self.test.metrics
+        ]
+
+    def fill(self, text: str) -> str:
+        values = {
+            "date": self.date.isoformat(),
+            "run_name": self.run_name,
+            "output": self.output,
+            "needs": "".join(self.needs[:1]),
+        }
+        return PLACEHOLDER.sub(lambda match: values[match[1]], text)

@@ -1,0 +1,22 @@
+import time
+from datetime import UTC, datetime
+from uuid import uuid4
+
+from seatrial.spec.targets import Local
+from seatrial.spec.workload import Workload
+
+
+def workload_of(test, output_root, **fields):
+    now = datetime.now(UTC)
+    defaults = {"target": Local(), "site": "testing", "suite": "sample", "run_id": str(uuid4()), "attempt": 1}
+    defaults |= {"date": now.date(), "created_at": now, "image": test.image}
+    return Workload(test=test, output_root=f"{output_root}/", **defaults | fields)
+
+
+def wait_for(condition, what, seconds=120):
+    """Poll until the condition gives something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
