@@ -1,0 +1,49 @@
+"""Results for Prefect's UI, which reads a table's cells as Markdown."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from seatrial.report import text
+from seatrial.spec.result import Result, Verdict
+
+MAX_ROWS = 500
+_WORST_FIRST: tuple[Verdict, ...] = ("failed", "error", "cancelled", "skipped", "passed")
+
+
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: _WORST_FIRST.index(result.verdict))
+
+
+def summary(results: Sequence[Result]) -> str:
+    """One plain line, such as "2 failed, 1 skipped, 27 passed"."""
+    counts = Counter(result.verdict for result in results)
+    return ", ".join(f"{counts[word]} {word}" for word in _WORST_FIRST if counts[word]) or "no tests"
+
+
+def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
+    """The worst first. Past MAX_ROWS, one last row counts the rest."""
+    ordered = worst_first(results)
+    rows = [
+        {
+            "test": _literal(result.id),
+            "verdict": text.verdict(result),
+            "cause": result.cause or "",
+            "headline": _literal(result.headline),
+            "time": text.duration(result.duration),
+            "output": _literal(result.output or ""),
+        }
+        for result in ordered[:MAX_ROWS]
+    ]
+    if rest := ordered[MAX_ROWS:]:
+        more = {"test": f"{len(rest)} more", "headline": f"{summary(rest)}: see `seatrial history`"}
+        rows.append(dict.fromkeys(rows[0], "") | more)
+    return rows
+
+
+def _literal(value: str) -> str:
+    """A code span: the one place where Markdown makes no link, image or HTML of its text."""
+    if not (line := text.one_line(value)):
+        return ""
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
