@@ -1,0 +1,147 @@
+"""The local target: each host is a process group, under a supervisor that outlives its driver."""
+
+import asyncio
+import json
+import marshal
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from seatrial import storage
+from seatrial.backends.base import Request, Resource
+from seatrial.backends.local.folder import MARK, Folder
+from seatrial.backends.local.story import Story
+from seatrial.spec.errors import InfraError
+from seatrial.spec.events import Event
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.workload import Workload
+
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
+POLL_SECONDS = 0.005
+# Far more than either takes, unless a supervisor is frozen.
+START_SECONDS, DELETE_SECONDS = 120, 30
+
+
+class LocalBackend:
+    def __init__(self, site: str, state_dir: Path) -> None:
+        self._root = state_dir.resolve() / distinct_slug(site)
+
+    def render(self, workload: Workload) -> list[Request]:
+        test = workload.test
+        return [
+            {
+                "kind": "LocalProcesses",
+                "name": workload.name,
+                "hosts": test.replicas,
+                "timeout": test.timeout.total_seconds(),
+                "scripts": ({"setup": test.setup} if test.setup else {}) | {"run": test.run},
+                "env": workload.env | {"SEATRIAL_HOST_COUNT": str(test.replicas)},
+                "secrets": list(test.secrets),
+            }
+        ]
+
+    async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
+        folder = Folder(self._root / workload.name)
+        give_up = time.monotonic() + START_SECONDS
+        launched: subprocess.Popen[bytes] | None = None
+        with _explained(f"start {workload.name}"):
+            # Nothing is awaited between taking the lock and handing it on, so a cancel cannot come between.
+            while not launched and not folder.has_started():
+                folder.create()
+                with folder.try_lock() as lock:
+                    if lock is not None and not folder.has_started():
+                        launched = self._launch(workload, secrets, folder, lock)
+                await _pause(give_up)
+            while launched and launched.poll() is None:
+                await _pause(give_up)
+            if launched and launched.returncode:
+                why = folder.errors.read_text(errors="replace").splitlines() or ["it was killed"]
+                raise InfraError(f"the local supervisor did not start: {why[-1]}", "node_lost", retry=True)
+
+    async def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
+        with _explained(f"follow {workload.name}"):
+            async with aclosing(Story(Folder(self._root / workload.name), cursors).events()) as events:
+                async for event in events:
+                    yield event
+
+    async def delete(self, name: str) -> None:
+        if name in ("", "..") or Path(name).name != name:
+            return  # no workload has such a name, and as a path it would lead out of the state folder
+        folder = Folder(self._root / name)
+        give_up = time.monotonic() + DELETE_SECONDS
+        with _explained(f"delete {name}"), suppress(FileNotFoundError), folder.ordered_to_end():
+            while True:
+                with folder.try_lock() as lock:
+                    if lock is not None:
+                        if folder.has_loose_ends():
+                            await asyncio.to_thread(folder.kill_strays)
+                        return folder.remove()
+                await _pause(give_up)
+
+    async def owned(self) -> list[Resource]:
+        resources = []
+        with _explained("list workloads"):
+            for path in sorted(self._root.glob("*")):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    labels = json.loads(Folder(path).labels.read_bytes())
+                    expires_at = datetime.fromisoformat(labels["expires_at"])
+                    resources.append(Resource(path.name, labels["run_id"], expires_at))
+        return resources
+
+    async def close(self) -> None:
+        pass
+
+    def _launch(
+        self, workload: Workload, secrets: Mapping[str, str], folder: Folder, lock: int
+    ) -> subprocess.Popen[bytes]:
+        if not (bash := shutil.which("bash")):
+            raise InfraError("the local target runs scripts with bash; put it on PATH", "config")
+        labels = {"run_id": workload.run_id, "expires_at": workload.expires_at.isoformat()}
+        storage.write(str(folder.labels), json.dumps(labels).encode())
+        if not storage.is_url(workload.output):
+            Path(workload.output).mkdir(parents=True, exist_ok=True)
+        inherited = _inherited_env()
+        [job] = self.render(workload)
+        env = inherited | job["env"] | dict(secrets) | {MARK: str(folder.path)}
+        job |= {"folder": str(folder.path), "bash": bash, "env": env}
+        with folder.errors.open("wb") as errors:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", SUPERVISOR, folder.path],  # the folder is only for `ps` to show
+                stdin=subprocess.PIPE,
+                stdout=lock,
+                stderr=errors,
+                env=inherited,
+                start_new_session=True,
+            )
+        assert process.stdin
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(marshal.dumps(job))
+        return process
+
+
+def _inherited_env() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name and not name.startswith("PREFECT_")}
+    path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH") or os.defpath])
+    return env | {"PATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+async def _pause(give_up: float) -> None:
+    if time.monotonic() > give_up:
+        raise TimeoutError("its supervisor does not answer; look for supervisor.py in `ps`")
+    await asyncio.sleep(POLL_SECONDS)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        passing = isinstance(error, TimeoutError | BlockingIOError)
+        message = f"cannot {action} on this machine: {error}"
+        raise InfraError(message, "node_lost" if passing else "config", retry=passing) from error

@@ -1,0 +1,113 @@
+"""One workload's state on disk. Its lock is held for as long as any process looks after the workload."""
+
+import fcntl
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# In the environment of every script, to find what is left when all that looked after it was killed.
+MARK = "_SEATRIAL_FOLDER"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.labels = path / "labels.json"
+        self.journal = path / "journal"
+        self.errors = path / "supervisor.err"
+        self._lock = path / "lock"
+        self._deleted = path / "deleted"
+
+    def create(self) -> None:
+        self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        self._make_pipe()
+
+    def has_started(self) -> bool:
+        return size_of(self.journal) > 0
+
+    @contextmanager
+    def try_lock(self) -> Iterator[int | None]:
+        """The lock, or None if it is taken. A process that inherits it keeps it."""
+        lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            # A lock on a file that was deleted meanwhile would exclude nobody.
+            yield lock if _flock(lock, fcntl.LOCK_EX) and os.fstat(lock).st_nlink else None
+        finally:
+            os.close(lock)
+
+    def is_locked(self) -> bool:
+        lock = os.open(self._lock, os.O_RDONLY)
+        try:
+            return not _flock(lock, fcntl.LOCK_SH)
+        finally:
+            os.close(lock)
+
+    @contextmanager
+    def ordered_to_end(self) -> Iterator[None]:
+        """Held open, the pipe keeps the order for a supervisor that is still starting."""
+        self._make_pipe()
+        pipe = os.open(self._deleted, os.O_RDWR | os.O_NONBLOCK)
+        try:
+            os.write(pipe, b"x")
+            yield
+        finally:
+            os.close(pipe)
+
+    def has_loose_ends(self) -> bool:
+        """Whether a host started and nobody saw it out."""
+        if not self.has_started():
+            return False
+        started, *notes = self.journal.read_text().splitlines()
+        return sum(note.startswith("exit") for note in notes) < int(started.split()[-1])
+
+    def kill_strays(self) -> None:
+        if sys.platform != "linux":
+            return
+        mark = os.fsencode(f"{MARK}={self.path}")
+        for _ in range(100):  # again, for those that were forked meanwhile
+            if not [pid for pid in Path("/proc").iterdir() if pid.name.isdecimal() and _kill_if(pid, mark)]:
+                return
+
+    def remove(self) -> None:
+        # The labels outlast the logs, so that `owned` still shows a removal that was cut short.
+        for file in sorted(self.path.iterdir(), key=lambda file: (file == self._lock, file == self.labels)):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # another call has just made a new lock here, and takes over
+            self.path.rmdir()
+
+    def _make_pipe(self) -> None:
+        with suppress(FileExistsError):
+            os.mkfifo(self._deleted, 0o600)
+
+
+def size_of(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _flock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _kill_if(process: Path, mark: bytes) -> bool:
+    with suppress(OSError):
+        # The open folder stands for this very process, whoever has its pid by the time of the signal.
+        handle = os.open(process, os.O_RDONLY)
+        try:
+            if mark in (process / "environ").read_bytes().split(b"\0"):
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                return True
+        finally:
+            os.close(handle)
+    return False

@@ -1,0 +1,108 @@
+"""Turns a workload's journal and logs into events. Between looks it holds no file open."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from seatrial.backends.local.folder import Folder, size_of
+from seatrial.spec.events import Event, HostExit, Interrupted, Output, Started, Tick
+
+CHUNK_BYTES = 1 << 18
+TICK_SECONDS = 0.5
+# Looks grow rarer as a workload ages, so that a short one ends promptly and a long one costs little.
+SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_PER_AGE = 0.003, 1.0, 0.1
+# Ticks are held back while a host is being ended, but not for ever: its supervisor may be stuck.
+PATIENCE_SECONDS = 30
+
+
+class Story:
+    def __init__(self, folder: Folder, cursors: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._offsets = {log: int(cursor) for log, cursor in cursors.items()}
+        self._journal_offset = 0
+        self._started = 0.0
+        self._deadline = float("inf")
+        self._running: dict[str, Path] = {}  # the logs of hosts whose exit is still to be told
+        self._ending: dict[str, float] = {}
+
+    async def events(self) -> AsyncGenerator[Event]:
+        news = ticked = time.monotonic()
+        try:
+            while True:
+                # In this order: what is read later is then complete for what was read before.
+                now, alive, notes = time.time(), self._folder.is_locked(), self._new_notes()
+                for event in self._tell(notes, now):
+                    yield event
+                    await asyncio.sleep(0)
+                if self._started and not self._running:
+                    return
+                if not alive:
+                    break
+                clock = time.monotonic()
+                if clock - ticked >= TICK_SECONDS and self._may_tick(now):
+                    ticked = clock
+                    yield Tick(_at(now))
+                news = clock if notes else news
+                await asyncio.sleep(min(LONGEST_PAUSE, SHORTEST_PAUSE + (clock - news) * PAUSE_PER_AGE))
+            await asyncio.to_thread(self._folder.kill_strays)
+            last_words = self._folder.errors.read_text(errors="replace").splitlines()[-1:]
+            message = ": ".join(["the supervisor of the local processes was killed or failed", *last_words])
+        except FileNotFoundError:
+            message = "the workload is not on this machine: it was deleted, or started elsewhere"
+        yield Interrupted(datetime.now(UTC), "node_lost", message, retry=True)
+
+    def _new_notes(self) -> list[list[Any]]:
+        if size_of(self._folder.journal) == self._journal_offset:
+            return []
+        with self._folder.journal.open("rb") as journal:
+            journal.seek(self._journal_offset)
+            lines = [line for line in journal if line.endswith(b"\n")]
+        self._journal_offset += sum(map(len, lines))
+        return [line.decode().split() for line in lines]
+
+    def _tell(self, notes: list[list[Any]], now: float) -> Iterator[Event]:
+        for note in notes:
+            match note:
+                case ["started", at, deadline, hosts]:
+                    self._started, self._deadline = float(at), float(deadline)
+                    logs = [f"host-{host}" for host in range(int(hosts))]
+                    self._running = {log: self._folder.path / f"{log}.log" for log in logs}
+                    yield Started(_at(self._started), int(hosts))
+                case ["ending", host]:
+                    self._ending[f"host-{host}"] = now
+                case ["exit", host, at, code, phase, reason]:
+                    log = f"host-{host}"
+                    yield from self._output(log, self._running.pop(log), finished=True)
+                    del self._ending[log]
+                    yield HostExit(
+                        _at(float(at)), int(host), log, int(code), phase, None if reason == "-" else reason
+                    )
+        for log, file in self._running.items():
+            yield from self._output(log, file, finished=False)
+
+    def _output(self, log: str, file: Path, finished: bool) -> Iterator[Output]:
+        try:
+            stat = file.stat()
+        except FileNotFoundError:
+            if finished:
+                raise
+            return
+        if (offset := self._offsets.get(log, 0)) >= stat.st_size:
+            return
+        at = _at(max(stat.st_mtime, self._started))
+        with file.open("rb") as reader:
+            reader.seek(offset)
+            while data := reader.read(min(CHUNK_BYTES, stat.st_size - offset)):
+                offset = self._offsets[log] = offset + len(data)
+                yield Output(at, log, data, str(offset))
+
+    def _may_tick(self, now: float) -> bool:
+        ending_since = min([self._deadline, *self._ending.values()])
+        return not ending_since <= now < ending_since + PATIENCE_SECONDS
+
+
+def _at(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,226 @@
+"""Runs one workload, detached from its driver. A script for `python -I -S`: it imports only what is quick.
+
+    supervisor            stops all hosts when one fails
+      keeper, one a host  copies the log, keeps the deadline, and inherits the host's orphans
+        guard             leads the host's process group, and kills it if the keeper dies
+        bash              setup, then run
+
+Each cleans up after the death of the others. Only an unreaped child, or the group that one leads, is ever
+signalled, so no recycled pid can be. The job comes on stdin; stdout is the folder's lock, held by all but bash.
+"""
+
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+
+GRACE = 2.0  # seconds from SIGTERM to SIGKILL
+FLUSH = 0.25  # for a `tee` in the background to finish after its script
+GIVE_UP = 2.0  # on what SIGKILL does not end: another user's process, or one stuck in a driver
+PASSED, FAILED = 0, 10
+GUARD = "trap '' TERM INT HUP QUIT USR1 USR2; read _; kill -s KILL 0"
+PR_SET_CHILD_SUBREAPER = 36
+
+if sys.platform == "linux":
+    import ctypes
+
+
+class Job:
+    def __init__(self) -> None:
+        job = marshal.loads(sys.stdin.buffer.read())
+        self.folder: str = job["folder"]
+        self.bash: str = job["bash"]
+        self.hosts: int = job["hosts"]
+        self.scripts: dict[str, str] = job["scripts"]
+        self.env: dict[str, str] = job["env"]
+        self.started = time.time()
+        self.deadline: float = self.started + job["timeout"]
+        self.journal = os.open(f"{self.folder}/journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.deleted = os.open(f"{self.folder}/deleted", os.O_RDWR)  # never read, so that all keepers see it
+
+    def note(self, *words: object) -> None:
+        os.write(self.journal, f"{' '.join(map(str, words))}\n".encode())
+
+
+class Keeper:
+    def __init__(self, job: Job, host: int, orders: int) -> None:
+        self.job, self.host, self.orders = job, host, orders
+        self.log = os.open(f"{job.folder}/host-{host}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Not the file itself, which `echo > /dev/stderr` would truncate.
+        self.output, self.script_output = os.pipe()
+        self.output_open = True
+        self.child_ended, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        adopt_orphans()
+        lifeline, _held_until_death = os.pipe()
+        stdin = [(os.POSIX_SPAWN_DUP2, lifeline, 0)]
+        self.guard = os.posix_spawn("/bin/sh", ["sh", "-c", GUARD], {}, file_actions=stdin, setpgroup=0)
+        self.script = 0  # like the guard, a pid until it is reaped
+        self.code = 0
+        self.reason: str | None = None
+
+    def keep(self) -> int:
+        for phase, script in self.job.scripts.items():  # noqa: B007
+            self.watch(seconds=0)
+            if not self.reason:
+                self.start(phase, script)
+            while self.script and not self.reason:
+                # Short waits, because the clock that times them stops while a laptop sleeps.
+                self.watch(min(5, self.job.deadline - time.time()))
+            if self.code or self.reason:
+                break
+        at = time.time()
+        self.job.note("ending", self.host)
+        self.wind_down()
+        if self.reason != "abandoned":
+            self.job.note("exit", self.host, at, self.code, phase, self.reason or "-")
+        return FAILED if self.code or self.reason else PASSED
+
+    def start(self, phase: str, script: str) -> None:
+        try:
+            self.script = os.posix_spawn(
+                self.job.bash,
+                ["bash", "-euo", "pipefail", "-c", "--", script, phase],
+                self.job.env | {"SEATRIAL_HOST_INDEX": str(self.host)},
+                file_actions=[
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, self.script_output, 1),
+                    (os.POSIX_SPAWN_DUP2, self.script_output, 2),
+                ],
+                setpgroup=self.guard,
+                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+            )
+        except (OSError, ValueError) as error:
+            os.write(self.log, f"seatrial: cannot start bash: {error}\n".encode())
+            self.code = 126
+
+    def watch(self, seconds: float) -> None:
+        """Pump, and see whether there is a reason to end a host that has not ended by itself."""
+        running = self.script
+        ready = self.pump(seconds, self.orders, self.job.deleted)
+        if running and not self.script:
+            return
+        if self.job.deleted in ready or (self.orders in ready and not os.read(self.orders, 1)):
+            self.reason = "abandoned"
+        elif time.time() >= self.job.deadline:
+            self.reason = "deadline"
+        elif self.orders in ready:
+            self.reason = "stopped"
+
+    def pump(self, seconds: float, *others: int) -> list[int]:
+        """Wait for one piece of news: copy output to the log, and reap."""
+        sources = [self.child_ended, *others] + [self.output] * self.output_open
+        ready = select.select(sources, [], [], max(0, seconds))[0]
+        if self.output in ready:
+            data = os.read(self.output, 1 << 20)
+            self.output_open = bool(data)
+            while data:
+                data = data[os.write(self.log, data) :]
+        if self.child_ended in ready:
+            os.read(self.child_ended, 4096)
+            for pid, code in reap().items():
+                if pid == self.script:
+                    self.script, self.code = 0, code
+                elif pid == self.guard:
+                    self.guard = 0
+        return ready
+
+    def wind_down(self) -> None:
+        os.close(self.script_output)
+        if not self.reason:
+            self.wait_for_quiet(FLUSH)
+        elif not self.script:
+            self.code = 128 + signal.SIGTERM  # it was told to end before it began
+        self.signal_group(signal.SIGTERM)
+        self.wait_for_quiet(GRACE)
+        self.signal_group(signal.SIGKILL)
+        if self.script:
+            self.code = 128 + signal.SIGKILL
+        if self.guard:
+            os.waitpid(self.guard, 0)
+        kill_descendants()
+        self.pump(seconds=0)
+
+    def wait_for_quiet(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (self.script or self.output_open) and (left := end - time.monotonic()) > 0:
+            self.pump(left)
+
+    def signal_group(self, number: int) -> None:
+        if self.guard:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.guard, number)
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> dict[int, int]:
+    codes = {}
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+            codes[ended[0]] = code if code >= 0 else 128 - code
+    return codes
+
+
+def kill_descendants() -> None:
+    """The children of a killed child become ours, so this reaches those that left the group too."""
+    end = time.monotonic() + GIVE_UP
+    with suppress(ChildProcessError, FileNotFoundError):  # none is left, or there is no /proc
+        while time.monotonic() < end:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208
+                with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:  # noqa: PTH123
+                    if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                        os.kill(int(pid), signal.SIGKILL)
+            time.sleep(0.002)
+
+
+def supervise(job: Job) -> None:
+    adopt_orphans()
+    # A keeper that reads a byte stops its host. One that reads the end knows that the workload is lost.
+    orders, give_orders = os.pipe()
+    keepers = set()
+    for host in range(job.hosts):
+        if not (pid := os.fork()):
+            os.close(give_orders)
+            os._exit(Keeper(job, host, orders).keep())
+        keepers.add(pid)
+    with open(give_orders, "wb", buffering=0) as to_keepers:
+        stopping = False
+        while keepers:
+            pid, status = os.wait()
+            if pid not in keepers:
+                continue
+            keepers.remove(pid)
+            code = os.waitstatus_to_exitcode(status)
+            if code not in (PASSED, FAILED):
+                to_keepers.close()
+            elif code == FAILED and not stopping:
+                to_keepers.write(b"s" * job.hosts)
+            stopping |= code != PASSED
+    kill_descendants()
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    job = Job()
+    # From this line on no `provision` starts it again.
+    job.note("started", job.started, job.deadline, job.hosts)
+    if not os.fork():
+        supervise(job)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Results in one SQLite file. Each call opens its own connection, so any thread or process may make it."""
+
+import datetime as dt
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.result import Result
+
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"SEAT")
+BUSY_SECONDS = 60
+
+_CREATE = (
+    """CREATE TABLE results (
+        run_id TEXT NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, attempts INTEGER NOT NULL,
+        judged INTEGER NOT NULL, date TEXT NOT NULL, ended_at REAL NOT NULL, result TEXT NOT NULL,
+        PRIMARY KEY (run_id, suite, id, attempts))""",
+    "CREATE INDEX results_by_date ON results (date)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+# Of two results of one attempt, a real verdict beats a skip or a cancel; otherwise the later one stands.
+_RECORD = """
+    INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (run_id, suite, id, attempts) DO UPDATE
+    SET judged = excluded.judged, date = excluded.date, ended_at = excluded.ended_at, result = excluded.result
+    WHERE (excluded.judged, excluded.ended_at) >= (judged, ended_at)"""
+_READ = """
+    SELECT result FROM results AS this
+    WHERE date >= :since AND (:suite IS NULL OR suite = :suite) AND attempts = (
+        SELECT max(attempts) FROM results WHERE run_id = this.run_id AND suite = this.suite AND id = this.id)
+    ORDER BY date, ended_at, suite, id, run_id"""
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+
+    def record(self, result: Result) -> None:
+        identity = (result.run_id, result.suite, result.id, result.attempts)
+        judged = result.verdict not in ("skipped", "cancelled")
+        when = (result.date.isoformat(), result.ended_at.timestamp())
+        with self._transaction(write=True) as database:
+            if self._is_blank(database):
+                for statement in _CREATE:
+                    database.execute(statement)
+            database.execute(_RECORD, (*identity, judged, *when, result.model_dump_json()))
+
+    def read(self, *, since: dt.date, suite: str | None = None) -> list[Result]:
+        if not self._path.exists():
+            return []
+        with self._transaction(write=False) as database:
+            if self._is_blank(database):
+                return []
+            rows = database.execute(_READ, {"since": since.isoformat(), "suite": suite}).fetchall()
+        try:
+            return [Result.model_validate_json(text) for (text,) in rows]
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"])) or "JSON"
+            raise BadInput(
+                f"{self._path} holds a result whose {field} this version cannot read; upgrade Seatrial"
+            ) from error
+
+    @contextmanager
+    def _transaction(self, write: bool) -> Iterator[sqlite3.Connection]:
+        address = f"{self._path.as_uri()}?mode={'rwc' if write else 'rw'}"
+        try:
+            if write:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(address, BUSY_SECONDS, isolation_level=None, uri=True)) as database:
+                database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield database
+                database.execute("COMMIT")
+        except (OSError, sqlite3.OperationalError) as error:
+            raise InfraError(f"cannot use the history in {self._path}: {error}", "config") from error
+        except sqlite3.DatabaseError as error:
+            raise self._foreign(str(error)) from error
+
+    def _is_blank(self, database: sqlite3.Connection) -> bool:
+        """Refuses a file that is neither blank nor a history that this version understands."""
+        (application,) = database.execute("PRAGMA application_id").fetchone()
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if application != APPLICATION_ID:
+            if application or version or database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise self._foreign("it is another program's database")
+            return True
+        if version > FORMAT:
+            raise BadInput(
+                f"{self._path} has history format {version}, and this version reads up to {FORMAT}; "
+                "upgrade Seatrial"
+            )
+        return False
+
+    def _foreign(self, why: str) -> BadInput:
+        return BadInput(
+            f"{self._path} is not a Seatrial history ({why}); move it away, or give SqliteHistory another path"
+        )
