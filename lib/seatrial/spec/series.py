@@ -1,11 +1,12 @@
 """Metrics as they were read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.spec.sources import Source
+from seatrial.spec.result import Measurement
+from seatrial.spec.sources import Reduce, Source
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,28 @@ class Series:
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
     dimensions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return Measurement(metric=self.metric, value=0, dimensions=self.dimensions).label
+
+    def without_first(self, count: int) -> "Series":
+        return replace(self, steps=self.steps[count:], values=self.values[count:])
+
+    def first_not_finite(self) -> int | None:
+        finite = np.isfinite(self.values)
+        return None if finite.all() else int(finite.argmin())
+
+    def reduced(self, how: Reduce) -> float:
+        """`last` is the value written last. The others never hide a value that is not finite."""
+        if how == "last":
+            return float(self.values[-1])
+        if (index := self.first_not_finite()) is not None:
+            return float(self.values[index])
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = getattr(np, how)(self.values)
+        # Rounding can put the mean of equal values just past them, and so past a limit.
+        return float(np.clip(value, self.values.min(), self.values.max()) if np.isfinite(value) else value)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,96 @@
+"""Whether a test's metrics are what it asked for."""
+
+import math
+from collections.abc import Sequence
+
+from seatrial.spec.checks import Check, Threshold
+from seatrial.spec.errors import suggest
+from seatrial.spec.result import CheckResult
+from seatrial.spec.series import Reading, Series
+
+
+def check_all(checks: Sequence[Check], readings: Sequence[Reading]) -> list[CheckResult]:
+    """One result a check, for its worst series."""
+    return [_check(check, readings) for check in checks]
+
+
+def _check(check: Threshold, readings: Sequence[Reading]) -> CheckResult:
+    named = [series for reading in readings for series in reading.series if series.metric == check.metric]
+    if not named:
+        return _result(check, False, _missing(check.metric, readings))
+    picked = [series for series in named if check.where.items() <= series.dimensions.items()]
+    if not picked:
+        wanted = ", ".join(f"{name}={value}" for name, value in check.where.items())
+        there = ", ".join(series.label for series in named[:5]) + (", …" if len(named) > 5 else "")
+        return _result(check, False, f"no series of {check.metric} has {wanted}; found {there}")
+    results = [_threshold(check, series) for series in picked]
+    worst = max(results, key=lambda result: _excess(check, result.value))
+    if len(results) == 1:
+        return worst
+    count = "all" if worst.passed else f"{sum(not result.passed for result in results)} of"
+    message = f"{worst.message} ({count} {len(results)} series {'passed' if worst.passed else 'failed'})"
+    return _result(check, worst.passed, message, worst.value)
+
+
+def _excess(check: Threshold, value: float | None) -> tuple[bool, float]:
+    """How far past a limit a value is. One that is not finite is worst, then one that is absent."""
+    if value is None or not math.isfinite(value):
+        return value is not None, math.inf
+    over = -math.inf if check.at_most is None else value - check.at_most
+    under = -math.inf if check.at_least is None else check.at_least - value
+    return False, max(over, under)
+
+
+def _threshold(check: Threshold, whole: Series) -> CheckResult:
+    series = whole.without_first(check.skip_first)
+    if not len(series.values):
+        message = (
+            f"{whole.label} has no value after skip_first={check.skip_first}: it has {len(whole.values)}"
+        )
+        return _result(check, False, message)
+    limits = {"at least": check.at_least, "at most": check.at_most}
+    wanted = " and ".join(f"{words} {limit:.15g}" for words, limit in limits.items() if limit is not None)
+    if (index := series.first_not_finite()) is not None:
+        value = float(series.values[index])
+        found = f"{series.label} is {_show(value, check)} at step {series.steps[index]}"
+        return _result(check, False, f"{found}; it must be finite and {wanted}", value)
+    value = series.reduced(check.reduce)
+    if check.reduce in ("mean", "median"):
+        when = f"over steps {series.steps.min()} to {series.steps.max()}"
+    else:
+        index = -1 if check.reduce == "last" else int((series.values == value).argmax())
+        when = f"at step {series.steps[index]}"
+    subject = series.label if check.reduce == "last" else f"the {check.reduce} of {series.label}"
+    passed = _holds(check, value)
+    limit = f", which is {wanted}" if passed else f"; it must be {wanted}"
+    return _result(check, passed, f"{subject} is {_show(value, check)} {when}{limit}", value)
+
+
+def _holds(check: Threshold, value: float) -> bool:
+    return _excess(check, value)[1] <= 0
+
+
+def _show(value: float, check: Threshold) -> str:
+    """Short, but never rounded to the other side of a limit."""
+    if math.isnan(value):
+        return "NaN"
+    short = f"{value:.6g}"
+    return short if _holds(check, float(short)) == _holds(check, value) else repr(value)
+
+
+def _missing(metric: str, readings: Sequence[Reading]) -> str:
+    if not readings:
+        return f"{metric} is missing: the test has no source of metrics; add metrics=[…]"
+    if problem := next((reading.problem for reading in readings if reading.problem), None):
+        return f"{metric} could not be read: {problem}"
+    places = " and ".join(reading.looked_in for reading in readings)
+    names = {series.metric for reading in readings for series in reading.series}
+    # To a person, "loss" is nearest to "learning/loss", however few letters they share.
+    same_end = {name for name in names if name.split("/")[-1].lower() == metric.split("/")[-1].lower()}
+    hint = f"did you mean {min(same_end)!r}?" if same_end else suggest(metric, names)
+    return f"{metric} is missing: looked in {places}" + (f"; {hint}" if names else "")
+
+
+def _result(check: Check, passed: bool, message: str, value: float | None = None) -> CheckResult:
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+    return CheckResult(metric=check.metric, passed=passed, message=line, value=value)

@@ -1,0 +1,109 @@
+"""Metrics that a regular expression finds in a log."""
+
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from seatrial.metrics.points import Malformed, Table, as_step, quote
+from seatrial.metrics.text import open_text
+
+# A longer line is searched in overlapping pieces.
+PIECE = 16_384
+OVERLAP = 2_048
+_CONTEXT = 64  # more than any number's length
+
+_DIGITS = r"(?:\d+(?:\.\d+|\.(?=[eE][-+]?\d))?|(?<![\w.])\.\d+)"
+_NOT_FINITE = r"(?<![A-Za-z])(?i:nan|inf(?:inity)?)(?![A-Za-z])"
+_SIGN = r"(?:(?<![\w-])[-+])?"  # not the hyphen of host-0
+_NUMBER = re.compile(
+    rf"{_SIGN}(?:{_NOT_FINITE}|{_DIGITS}(?:[eE][-+]?\d+)?)",
+)
+_GROUPED = re.compile(
+    rf"{_SIGN}\d+(?:(?:\.\d{{3}})*(?:[,_'\u2019\u00a0\u202f]\d+)+(?:\.\d+)?|(?:\.\d+){{2,}})"
+)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+\.\d+|(?:,\d{3}){2,}|(?:[^\d.,]\d{3})+(?:\.\d+)?)")
+# What a diverging run prints, and a pattern like [\d.]+ leaves out.
+_UNFORESEEN = rf"[-+]?{_NOT_FINITE}|[-+]?{_DIGITS}[eE][-+]?\d+|(?<![\w-])[-+]{_DIGITS}"
+_SYNTAX = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?P<(\w+)>|[()]", re.DOTALL)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PUNCTUATION = " \t.,;:|%()[]{}'\""
+
+
+def read_log(url: str, regex: str) -> Table:
+    pattern = _widened(regex)
+    table = Table()
+    with open_text(url) as file:
+        for line, match in _matches(file, pattern):
+            try:
+                found = {name: _value(match, name) for name in pattern.groupindex if match[name] is not None}
+                step = as_step(found.pop("step")) if "step" in found else None
+            except Malformed as error:
+                raise Malformed(f"{url}, line {line}: {error}") from None
+            for name, value in found.items():
+                table.add(name, step, value)
+    return table
+
+
+def _widened(regex: str) -> re.Pattern[str]:
+    """The pattern, with each metric's group also taking nan, inf, a sign and an exponent."""
+    groups: list[str | None] = []
+
+    def widen(token: re.Match[str]) -> str:
+        if token[0].startswith("("):
+            groups.append(token[1])
+        elif token[0] == ")" and groups and groups.pop() not in (None, "step"):
+            return f"|{_UNFORESEEN})"
+        return token[0]
+
+    try:
+        return re.compile(_SYNTAX.sub(widen, regex))
+    except re.error:
+        raise Malformed("a metric's group cannot be in a look-behind; move it out of there") from None
+
+
+def _matches(file: TextIO, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.Match[str]]]:
+    line, kept, start = 1, "", 0
+    while (piece := file.readline(PIECE)) or kept:
+        whole = piece.endswith("\n") or len(piece) < PIECE
+        text = _COLOUR.sub("", kept + piece.removesuffix("\n")).replace("\u2212", "-")
+        end = len(text) if whole else max(start, len(text) - OVERLAP)
+        for match in pattern.finditer(text.rstrip() if whole else text, start):
+            if match.start() >= end:
+                break
+            end = max(end, match.end())
+            yield line, match
+        if whole:
+            line, kept, start = line + 1, "", 0
+        else:
+            start = min(end, _CONTEXT)
+            kept = text[end - start :]
+
+
+def _value(match: re.Match[str], name: str) -> float:
+    """The whole number of which the group took all or part."""
+    text, (start, end) = match.string, match.span(name)
+    taken = match[name]
+    if core := taken.strip(_PUNCTUATION):
+        start += taken.index(core)
+        end = start + len(core)
+    # A separator that the pattern itself spells out, as in a CSV line, is not inside a number.
+    low = start if text[max(match.start(), start - 1) : start] == "," else max(0, start - _CONTEXT)
+    high = end if text[end : min(match.end(), end + 1)] == "," else end + _CONTEXT
+    for shape in (_GROUPED, _NUMBER):
+        for number in shape.finditer(text, low, high):
+            if number.start() <= start < number.end() and end <= number.end():
+                if shape is _NUMBER:
+                    return float(number[0])
+                if _THOUSANDS.fullmatch(number[0]):
+                    return float(re.sub(r"[^-\d.]", "", number[0]))
+                raise Malformed(
+                    f"{name} is {quote(number[0])}, which can be read in two ways; print it like 1234.5, "
+                    "or put a comma that separates fields in the pattern"
+                )
+    try:
+        return float(taken)
+    except ValueError:
+        raise Malformed(
+            f"{name} is {quote(taken)}, which is not a number; make its group match numbers only, "
+            "and write (?:…) for a group that is no metric"
+        ) from None
