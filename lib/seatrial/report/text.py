@@ -33,3 +33,7 @@ def duration(span: timedelta | None) -> str:
 
 def verdict(result: Result) -> str:
     return f"{result.verdict} (flaky)" if result.flaky else result.verdict
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,40 @@
+# Every target sets up what it needs in .venv, given only Python 3.11 or later.
+BIN := .venv/bin
+PINS := requirements.lock
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: demo test test-slow lint setup pins
+.DELETE_ON_ERROR:
+
+demo: setup
+	$(BIN)/seatrial demo
+
+test: lint
+	$(BIN)/pytest -n 2
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed
+
+# Keeps the versions that still fit pyproject.toml. To move them all: make pins UPGRADE=--upgrade
+pins: | $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 $(UPGRADE) \
+		--no-annotate --custom-compile-command 'make pins' --quiet --output-file $(PINS)
+
+# Without bytecode, Prefect takes three times as long to import, and Python may be set to write none.
+.venv/installed: pyproject.toml $(PINS) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r $(PINS) -e .
+	touch $@
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo 'Python 3.11 or later is needed; name it: make PYTHON=/path/to/python' >&2; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(PINS) uv

@@ -1,0 +1,54 @@
+"""The `seatrial` command. Prefect is imported only inside a command, after its settings are made."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from seatrial.cli.history import history, logs
+from seatrial.cli.metrics import metrics
+from seatrial.cli.plan import plan
+from seatrial.cli.run import demo, run
+from seatrial.cli.ui import ui
+from seatrial.report.text import printable
+from seatrial.spec.errors import BadInput, InfraError
+
+app = App(
+    name="seatrial",
+    help="Run ML tests on TPUs, GPUs or this machine, and judge them.",
+    version=lambda: version("seatrial"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+for position, command in enumerate([demo, run, plan, metrics, history, logs, ui]):
+    app.command(command, sort_key=position)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exit with 0 if all is well, 1 if something did not pass, and 2 on bad input."""
+    try:
+        status = app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        status = _refuse([f"{error} See `seatrial --help`."], 2)
+    except BadInput as error:
+        status = _refuse(error.problems, 2)
+    except InfraError as error:
+        status = _refuse([str(error)], 1)
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status or 0)
+
+
+def _refuse(problems: list[str], status: int) -> int:
+    for problem in problems:
+        print(f"error: {printable(problem)}", file=sys.stderr)
+    return status

@@ -1,0 +1,140 @@
+"""Which Prefect server a command uses: the one at $PREFECT_API_URL, or else its own child process."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seatrial.spec.errors import BadInput, InfraError
+from seatrial.storage import home, tail
+
+if TYPE_CHECKING:
+    from seatrial.site.block import Site
+
+LOOPBACK = "127.0.0.1"
+STOP_SECONDS = 30
+
+
+def folder() -> Path:
+    return home() / "prefect"
+
+
+class EmbeddedServer:
+    """Making one settles Prefect's settings, so it must come before Prefect is imported."""
+
+    def __init__(self, port: int = 0) -> None:
+        # Holding the port from the start means that no other program can take it.
+        self._listener = socket.create_server((LOOPBACK, port))
+        self.url = f"http://{LOOPBACK}:{self._listener.getsockname()[1]}"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready = False
+        unproxied = ",".join(filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), LOOPBACK]))
+        for name in ("PREFECT_PROFILE", "PREFECT_PROFILES_PATH"):
+            os.environ.pop(name, None)
+        os.environ.update(
+            PREFECT_API_URL=f"{self.url}/api",
+            PREFECT_HOME=str(folder()),
+            DO_NOT_TRACK="1",
+            PREFECT_SERVER_ANALYTICS_ENABLED="false",
+            PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+            PREFECT_CLIENT_CSRF_SUPPORT_ENABLED="false",
+            no_proxy="*" if unproxied.startswith("*,") else unproxied,
+        )
+        # Handlers run last to first, so Prefect's will have sent their logs and events by then.
+        atexit.register(self._stop)
+
+    def start(self, *, ui: bool = False) -> None:
+        """Begin to start it, and return at once."""
+        if self._process:
+            return
+        try:
+            folder().mkdir(parents=True, exist_ok=True)
+            log = (folder() / "server.log").open("ab")
+        except OSError as error:
+            raise BadInput(
+                f"cannot write to {home()}: {error.strerror}; set SEATRIAL_HOME to a folder of your own"
+            ) from None
+        descriptor = self._listener.fileno()
+        with log, self._listener:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "seatrial.cli.server", str(descriptor), "ui" if ui else "api"],
+                stdin=subprocess.PIPE,  # it stops when this closes, which even kill -9 of this process does
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=[descriptor],
+                start_new_session=True,  # Ctrl-C must not reach it: cleanup still needs it
+            )
+
+    def wait_until_ready(self) -> None:
+        self.start()
+        if self._ready:
+            return
+        assert self._process and self._process.stdout
+        if not (folder() / "migrated-by").exists():
+            print(f"Setting up Prefect's database in {folder()}. This happens once.", file=sys.stderr)
+        self._ready = b"ready\n" in iter(self._process.stdout.readline, b"")
+        if not self._ready:
+            raise self._failure("did not start")
+
+    def wait_until_stopped(self) -> InfraError:
+        assert self._process
+        self._process.wait()
+        return self._failure("stopped")
+
+    def _failure(self, what: str) -> InfraError:
+        log = str(folder() / "server.log")
+        return InfraError(
+            f"Prefect's embedded server {what}. If its database is damaged, or is from a later Prefect, "
+            f"delete {folder()}: results and logs are kept elsewhere. The end of {log}:\n"
+            + "\n".join(tail(log, 5))
+        )
+
+    def _stop(self) -> None:
+        self._listener.close()
+        if self._process:
+            try:
+                self._process.communicate(timeout=STOP_SECONDS)
+            except (subprocess.TimeoutExpired, KeyboardInterrupt):
+                self._process.kill()
+
+
+class OutsideServer:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def start(self) -> None:
+        """It runs already."""
+
+    def wait_until_ready(self) -> None:
+        from prefect import get_client
+
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise BadInput(
+                    f"no Prefect server answers at PREFECT_API_URL={self.url} ({error}); "
+                    "start it, or unset the variable to use the embedded one"
+                )
+
+
+Server = EmbeddedServer | OutsideServer
+
+
+def choose_server() -> Server:
+    # Prefect's lines still reach its UI. The console is for progress and verdicts.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    url = os.environ.get("PREFECT_API_URL")
+    return OutsideServer(url) if url else EmbeddedServer()
+
+
+def open_site(ref: str | None, server: Server) -> "Site":
+    """The server is started only if the site is a block that it holds."""
+    import asyncio
+
+    from seatrial.site.load import load_site, needs_server
+
+    if needs_server(ref):
+        server.wait_until_ready()
+    return asyncio.run(load_site(ref))

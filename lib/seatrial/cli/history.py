@@ -1,0 +1,130 @@
+"""`seatrial history` and `seatrial logs`."""
+
+import codecs
+import datetime as dt
+import glob
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from seatrial import storage
+from seatrial.cli import options, output
+from seatrial.cli.embedded import choose_server, open_site
+from seatrial.report import text
+from seatrial.report.documents import history_document
+from seatrial.report.terminal import print_table
+from seatrial.spec.errors import BadInput, suggest
+from seatrial.spec.result import Result
+
+Days = Annotated[
+    int, Parameter(validator=validators.Number(gte=1, lte=36_500), help="How many days to look back.")
+]
+
+
+def history(
+    suite: str | None = None,
+    /,
+    *,
+    only: options.Only = (),
+    days: Days = 14,
+    site: options.SiteRef = None,
+    json: options.Json = False,
+) -> None:
+    """List recorded results, oldest first.
+
+    Parameters
+    ----------
+    suite
+        A suite's name. Default: all.
+    """
+    results = _matching(_read(site, suite, days), only or ["*"])
+    if json:
+        output.print_json(history_document(results))
+    elif not results:
+        print(f"No results in the last {text.count(days, 'day')}.")
+    else:
+        rows = [
+            {
+                "date": result.date.isoformat(),
+                "suite": result.suite,
+                "test": result.id,
+                "verdict": text.verdict(result) + (" (trial)" if result.trial else ""),
+                "time": text.duration(result.duration),
+                "headline": result.headline,
+            }
+            for result in results
+        ]
+        print_table(output.console(), rows)
+
+
+def logs(
+    test: str,
+    /,
+    *,
+    suite: str | None = None,
+    host: str | None = None,
+    days: Days = 14,
+    site: options.SiteRef = None,
+) -> None:
+    """Print the stored log of a test's latest run.
+
+    Parameters
+    ----------
+    test
+        A test's id, or a glob that matches one.
+    suite
+        Its suite's name, if several suites have this id.
+    host
+        A host's number or a log's name. Default: the log to read first.
+    """
+    path = _log_of(_latest(_read(site, suite, days), test, days), host)
+    stream = output.console().file
+    unfinished = ""
+    for piece in codecs.iterdecode(storage.chunks(path), "utf-8", errors="replace"):
+        # Cut between lines where there are any, so that no escape sequence is cut in two.
+        lines, newline, unfinished = (unfinished + piece).rpartition("\n")
+        if not newline:
+            lines, unfinished = unfinished, ""
+        stream.write(text.printable(lines + newline))
+    stream.write(text.printable(unfinished))
+
+
+def _read(site: str | None, suite: str | None, days: int) -> list[Result]:
+    since = dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
+    with output.stdout_reserved():
+        store = open_site(site, choose_server()).open_history()
+    results = store.read(since=since, suite=suite)
+    if suite and not results and (known := {result.suite for result in store.read(since=since)}):
+        raise BadInput(f"suite {suite!r} has no results in the last {days} days; {suggest(suite, known)}")
+    return results
+
+
+def _matching(results: list[Result], globs: Sequence[str]) -> list[Result]:
+    return [r for r in results if any(r.id == pattern or fnmatchcase(r.id, pattern) for pattern in globs)]
+
+
+def _latest(results: list[Result], test: str, days: int) -> Result:
+    found = [result for result in results if result.id == test] or _matching(results, [test])
+    if not found:
+        nearest = suggest(test, {result.id for result in results})
+        raise BadInput(f"no test {test!r} has a result in the last {days} days (see --days); {nearest}")
+    if len(ids := {result.id for result in found}) > 1:
+        raise BadInput(f"{test!r} matches {len(ids)} tests; {suggest('', ids)}")
+    if len(suites := {result.suite for result in found}) > 1:
+        raise BadInput(f"{test!r} is in several suites; add --suite, and {suggest('', suites)}")
+    return max(found, key=lambda result: result.ended_at)
+
+
+def _log_of(result: Result, host: str | None) -> str:
+    files = storage.find(f"{glob.escape(result.output)}logs/*.log") if result.output else []
+    stored = {PurePosixPath(file.url).stem: file.url for file in files}
+    if not stored:
+        raise BadInput(f"the latest run of {result.id!r} has no log ({result.verdict}: {result.headline})")
+    if host is None:
+        return stored.get(PurePosixPath(result.log or "").stem) or stored[min(stored)]
+    if path := stored.get(host) or stored.get(f"host-{host}"):
+        return path
+    raise BadInput(f"{result.id!r} has no log {host!r}; {suggest('', stored)}")

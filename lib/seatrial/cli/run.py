@@ -1,0 +1,130 @@
+"""`seatrial run` and `seatrial demo`."""
+
+import asyncio
+import datetime as dt
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from seatrial.cli import options, output
+from seatrial.cli.embedded import EmbeddedServer, Server, choose_server
+from seatrial.cli.ui import own_command
+from seatrial.report.documents import run_document
+from seatrial.report.junit import junit_xml
+from seatrial.report.progress import ProgressView
+from seatrial.report.terminal import print_summary
+from seatrial.spec.errors import BadInput
+from seatrial.spec.result import Result
+
+if TYPE_CHECKING:
+    from seatrial.engine.plan import Plan
+
+Junit = Annotated[Path | None, Parameter(help="Also write the results to this file, as JUnit XML.")]
+
+
+def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = False) -> int:
+    """Train a small language model twice on this machine, and judge its loss.
+
+    Parameters
+    ----------
+    diverge
+        Make the second run diverge, to see a failure.
+    """
+    os.environ.pop("SEATRIAL_SITE", None)  # the demo has no place in a real site's history
+    suite = str(Path(__file__).parents[1] / "demo" / "suite.py")
+    return run(suite, assignments=["diverge=true"] if diverge else [], junit=junit, json=json)
+
+
+def run(
+    suite: str,
+    /,
+    *,
+    only: options.Only = (),
+    assignments: options.Assignments = (),
+    site: options.SiteRef = None,
+    junit: Junit = None,
+    json: options.Json = False,
+) -> int:
+    """Run a suite, and show its progress and its verdicts.
+
+    Parameters
+    ----------
+    suite
+        A suite's name under ./flows, or a .py file.
+    """
+    parameters = options.parameters(only, assignments)
+    if junit:
+        junit = junit.absolute()
+        _claim(junit)
+    server = choose_server()
+    server.start()  # it starts while this process imports Prefect and checks the suite
+    console = output.console(stderr=json)
+    with output.stdout_reserved() if json else nullcontext():
+        results = _launch(suite, site, parameters, server, ProgressView(console))
+    if junit:
+        junit.write_bytes(junit_xml(results))
+    print_summary(console, results)
+    if isinstance(server, EmbeddedServer):
+        console.print(f"To see this run in Prefect's UI: {own_command()} ui", style="dim", soft_wrap=True)
+    document = run_document(results)
+    if json:
+        output.print_json(document)
+    return 0 if document["passed"] else 1
+
+
+def _claim(junit: Path) -> None:
+    """Show that the file can be written, and leave no earlier run's verdicts in it."""
+    try:
+        junit.parent.mkdir(parents=True, exist_ok=True)
+        junit.write_bytes(b"")
+    except OSError as error:
+        raise BadInput(f"cannot write --junit {junit}: {error.strerror}; choose another file") from None
+
+
+def _launch(
+    ref: str, site: str | None, parameters: dict[str, Any], server: Server, view: ProgressView
+) -> list[Result]:
+    from prefect.exceptions import TerminationSignal
+
+    from seatrial.engine.discover import find_suites
+    from seatrial.engine.launch import launch
+    from seatrial.site.load import needs_server
+
+    suites = find_suites(ref)
+    if len(suites) > 1:
+        names = ", ".join(suite.definition.name for suite in suites)
+        raise BadInput(f"{ref} holds several suites ({names}); keep one suite a file")
+    if needs_server(site):
+        server.wait_until_ready()
+    begun: list[Plan] = []
+
+    def begin(plan: "Plan") -> None:
+        for warning in plan.warnings:
+            output.warn(warning)
+        server.wait_until_ready()
+        begun.append(plan)
+        view.begin(plan.definition.name, len(plan.tests), trial=plan.trial)
+
+    try:
+        return asyncio.run(launch(suites[0], site, parameters, begin, view.update))
+    except (KeyboardInterrupt, asyncio.CancelledError, TerminationSignal):
+        if not begun:
+            raise KeyboardInterrupt from None
+        return [view.results.get(test.id) or _cancelled(begun[0], test.id) for test in begun[0].tests]
+    finally:
+        view.end()
+
+
+def _cancelled(plan: "Plan", test_id: str) -> Result:
+    return Result(
+        suite=plan.definition.name,
+        id=test_id,
+        run_id="",
+        date=plan.date,
+        verdict="cancelled",
+        headline="the run was stopped",
+        ended_at=dt.datetime.now(dt.UTC),
+    )

@@ -1,0 +1,136 @@
+"""The embedded server's process: Prefect's own, on a socket that it is given, until its input closes."""
+
+import asyncio
+import fcntl
+import os
+import random
+import socket
+import sys
+import threading
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+BUSY_SECONDS = 45  # under the 60 for which Prefect's client waits
+SETTINGS = {
+    # Registering blocks imports every integration. A block registers its own type when it is saved.
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",  # no web page from elsewhere may read it
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+}
+
+
+class RepeatWhileBusy:
+    """Repeats a request that got 503, which SQLite gives at once when two writers meet.
+
+    Prefect's client would repeat it too, but after 2, 4, 8… seconds, and only five times.
+    """
+
+    def __init__(self, app: ASGIApp, seconds: float = BUSY_SECONDS) -> None:
+        self._app = app
+        self._seconds = seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request = [await receive()]
+        while request[-1].get("more_body"):
+            request.append(await receive())
+        deadline = time.monotonic() + self._seconds
+        pause = 0.02
+        while await self._is_busy(scope, list(request), receive, send, last=time.monotonic() >= deadline):
+            await asyncio.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, 0.5)
+
+    async def _is_busy(
+        self, scope: Scope, request: list[Message], receive: Receive, send: Send, last: bool
+    ) -> bool:
+        busy = False
+
+        async def replay() -> Message:
+            return request.pop(0) if request else await receive()
+
+        async def answer(message: Message) -> None:
+            nonlocal busy
+            busy = busy or (message.get("status") == 503 and not last)
+            if not busy:
+                await send(message)
+
+        try:
+            await self._app(dict(scope), replay, answer)
+        except Exception:
+            if not busy:  # Starlette raises the error again after it has answered
+                raise
+        return busy
+
+
+def _migrate(database: Path) -> None:
+    """Once for each version of Prefect, and by one process at a time."""
+    from prefect.server.database.alembic_commands import alembic_upgrade
+
+    stamp = database.with_name("migrated-by")
+    unfinished = database.with_name("first-start")
+    with database.with_name("migration.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if unfinished.exists() or not database.exists():
+            # A first start may have been stopped halfway. It holds no run yet, so begin again.
+            unfinished.touch()
+            for part in [stamp, *database.parent.glob(f"{database.name}*")]:
+                part.unlink(missing_ok=True)
+        if not stamp.exists() or stamp.read_text() != version("prefect"):
+            alembic_upgrade()
+            unfinished.unlink(missing_ok=True)
+            stamp.write_text(version("prefect"))
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started:
+            print("ready", flush=True)
+
+
+def serve(listener: socket.socket, ui: bool) -> None:
+    folder = Path(os.environ["PREFECT_HOME"])
+    database = folder / "prefect.db"
+    server: _Server | None = None
+
+    def stop_with_parent() -> None:
+        while os.read(0, 1):
+            pass
+        if server and server.started:
+            server.should_exit = True
+            time.sleep(20)
+        os._exit(0)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    # Settings meant for another server, such as its database, are not for this one.
+    for name in [name for name in os.environ if name.startswith(("PREFECT_SERVER_", "PREFECT_API_DATABASE"))]:
+        del os.environ[name]
+    os.environ.update(
+        SETTINGS,
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
+        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),
+    )
+    os.chdir(folder)  # away from any .env or prefect.toml
+    from prefect.server.api.server import create_app
+
+    _migrate(database)
+    app = RepeatWhileBusy(create_app(ephemeral=not ui, webserver_only=ui))
+    server = _Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=2))
+    server.run([listener])
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), ui=sys.argv[2] == "ui")

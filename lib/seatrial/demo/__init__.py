@@ -1,0 +1,1 @@
+"""A real suite that runs anywhere, in seconds."""

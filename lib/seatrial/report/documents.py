@@ -1,0 +1,45 @@
+"""Results as the JSON of `--json`. Every field here is a promise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from seatrial.spec.result import Result
+
+
+def run_document(results: Sequence[Result]) -> dict[str, Any]:
+    return {
+        "suite": results[0].suite,
+        "passed": all(result.passed for result in results),
+        "tests": [_test(result) for result in results],
+    }
+
+
+def history_document(results: Sequence[Result]) -> list[dict[str, Any]]:
+    return [
+        {"suite": result.suite, "date": result.date.isoformat(), "trial": result.trial} | _test(result)
+        for result in results
+    ]
+
+
+def _test(result: Result) -> dict[str, Any]:
+    return {
+        "id": result.id,
+        "verdict": result.verdict,
+        "cause": result.cause,
+        "blame": result.blame,
+        "headline": result.headline,
+        "attempts": result.attempts,
+        "flaky": result.flaky,
+        "metrics": {name: _number(value) for name, value in result.metrics.items()},
+        "checks": [
+            {"metric": c.metric, "passed": c.passed, "message": c.message, "value": _number(c.value)}
+            for c in result.checks
+        ],
+        "output": result.output,
+    }
+
+
+def _number(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if value is not None and math.isfinite(value) else None

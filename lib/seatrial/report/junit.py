@@ -1,0 +1,34 @@
+"""Results as JUnit XML, for CI systems."""
+
+from collections.abc import Sequence
+from io import BytesIO
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from seatrial.report.terminal import evidence
+from seatrial.report.text import one_line
+from seatrial.spec.result import Result
+
+# A cancelled test is an error, since CI systems show a suite of skips as green.
+_ELEMENTS = {"failed": Failure, "error": Error, "cancelled": Error, "skipped": Skipped}
+
+
+def junit_xml(results: Sequence[Result]) -> bytes:
+    suite = TestSuite(one_line(results[0].suite))
+    suite.add_testcases([_case(result) for result in results])
+    report = JUnitXml()
+    report.add_testsuite(suite)
+    report.update_statistics()
+    file = BytesIO()
+    report.write(file)
+    return file.getvalue()
+
+
+def _case(result: Result) -> TestCase:
+    seconds = result.duration.total_seconds() if result.duration else 0
+    case = TestCase(one_line(result.id), classname=one_line(result.suite), time=seconds)
+    if not result.passed:
+        element = _ELEMENTS[result.verdict](one_line(result.headline), result.cause or result.verdict)
+        element.text = "\n".join(evidence(result))
+        case.result = [element]
+    return case
