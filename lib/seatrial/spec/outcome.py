@@ -21,7 +21,7 @@ class Outcome(BaseModel):
     interrupted: Interrupted | None = None
     waiting_for: str | None = None  # the provider's last reason, if it was not running
     logs: dict[str, str] = {}  # a log's name to its stored file
-    warnings: tuple[str, ...] = ()
+    log_trouble: str | None = None  # why the stored logs are not whole
 
     @property
     def first_failure(self) -> HostExit | None:

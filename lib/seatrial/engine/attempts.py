@@ -1,0 +1,150 @@
+"""Begin and end one attempt at a test, so that any step can be taken again by another process."""
+
+import asyncio
+from collections.abc import Awaitable, Coroutine
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from prefect import get_run_logger
+
+from seatrial import storage
+from seatrial.engine.plan import dated
+from seatrial.engine.record import Entry
+from seatrial.engine.run import Run
+from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.result import Result, Verdict
+from seatrial.spec.test import Test
+from seatrial.spec.workload import Workload
+
+T = TypeVar("T")
+
+
+async def current(run: Run, test: Test) -> Entry:
+    """The attempt that passed, or the one that is under way, or else a new one."""
+    entry = await run.record.entry(test.id)
+    if entry and entry.result and entry.result.passed:
+        return entry
+    if entry and not entry.result and (entry.outcome or await _exists(run, entry.workload)):
+        return entry
+    workload = Workload(
+        test=test,
+        target=run.site.targets[test.target],
+        site=run.site.name,
+        suite=run.suite,
+        run_id=run.id,
+        attempt=entry.workload.attempt + 1 if entry else 1,
+        date=run.date,
+        created_at=datetime.now(UTC),
+        output_root=run.site.output_root,
+        image=dated(test.image, run.date),
+        needs=tuple([await _output_of(run, test, id) for id in test.needs]),
+    )
+    has_failed = bool(entry and (entry.has_failed or (entry.result and entry.result.verdict == "failed")))
+    await run.record.save(
+        entry := Entry(workload=workload, round=run.record.header.round, has_failed=has_failed)
+    )
+    return entry
+
+
+async def _exists(run: Run, workload: Workload) -> bool:
+    return any(resource.name == workload.name for resource in await run.backend(workload).owned())
+
+
+async def _output_of(run: Run, test: Test, needed: str) -> str:
+    entry = await run.record.entry(needed)
+    if not (entry and entry.result and entry.result.passed):
+        raise BadInput(
+            f"test {test.id!r}: it needs {needed!r}, which has not passed in this run; run that first"
+        )
+    return entry.workload.output
+
+
+async def entry_of(run: Run, workload: Workload) -> Entry:
+    entry = await run.record.entry(workload.test.id)
+    if not entry or entry.workload.attempt != workload.attempt:
+        raise BadInput(f"workload {workload.name} is not its test's latest; use the one that provision gave")
+    return entry
+
+
+def result_of(run: Run, workload: Workload, verdict: Verdict, headline: str, **fields: Any) -> Result:
+    fields |= {"attempts": workload.attempt, "output": workload.output, "image": workload.image}
+    return run.result(workload.test, verdict, headline, **fields)
+
+
+def fault(error: Exception) -> dict[str, Any]:
+    """The fields of a result for an attempt that could not be made or judged."""
+    if isinstance(error, InfraError):
+        headline, cause, retry = str(error), error.cause, error.retry
+    else:
+        headline, cause, retry = f"{type(error).__name__}: {error}", "config", False
+    return {"verdict": "error", "headline": headline, "cause": cause, "blame": "infra", "retry": retry}
+
+
+async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Result:
+    """Keep a result. The record is written last, so a process that dies half-way leaves it to be redone."""
+
+    def latest() -> Result:
+        return result.model_copy(update={"warnings": (*result.warnings, *run.warnings.get(result.id, ()))})
+
+    history = asyncio.to_thread(lambda: run.site.open_history().record(latest()))
+    await tolerate(run, result.id, "add the result to the history", history)
+    if entry:
+        file = f"{entry.workload.output}result.json"
+        write = asyncio.to_thread(storage.write, file, latest().model_dump_json(indent=2).encode())
+        await tolerate(run, result.id, f"write {file}", write)
+        save = run.record.save(
+            entry.model_copy(update={"result": latest(), "round": run.record.header.round})
+        )
+        await tolerate(run, result.id, "record the result", save)
+    run.results[result.id] = latest()
+    run.warnings.pop(result.id, None)
+    return run.results[result.id]
+
+
+async def tolerate(run: Run, test_id: str, doing: str, work: Awaitable[object]) -> bool:
+    """For trouble that never changes a verdict and is never silent. Says whether the work was done."""
+    try:
+        await work
+    except Exception as error:
+        warning = run.masker.text(f"could not {doing}: {error or type(error).__name__}")
+        run.warnings.setdefault(test_id, []).append(warning)
+        get_run_logger().warning("%s: %s", test_id, warning)
+        return False
+    return True
+
+
+async def release(run: Run, workload: Workload) -> None:
+    deletion = run.backend(workload).delete(workload.name)
+    if await tolerate(run, workload.test.id, f"delete workload {workload.name}", deletion):
+        run.live.pop(workload.name, None)
+    if run.composed and not run.live:
+        await run.disconnect()
+
+
+async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
+    """End an attempt early: on an error, or when the run is stopped and will not come back."""
+    if not isinstance(reason, Exception) and await run.comes_back():
+        return
+    await release(run, workload)
+    entry = await entry_of(run, workload)
+    # With an outcome on record, a retry judges that and does not run the test again.
+    if entry.result or entry.outcome:
+        return
+    ending = (
+        fault(reason) if isinstance(reason, Exception) else {"verdict": "cancelled", "headline": "cancelled"}
+    )
+    await conclude(run, result_of(run, workload, **ending), entry)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Finish this however often the caller is cancelled: a shutdown cancels each task more than once."""
+    task = asyncio.create_task(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+    return task.result()

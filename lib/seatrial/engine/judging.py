@@ -1,0 +1,78 @@
+"""Read an attempt's metrics and logs, and make its result. This blocks."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from seatrial import storage
+from seatrial.engine.attempts import result_of
+from seatrial.engine.following import last_line
+from seatrial.engine.masking import Masker
+from seatrial.engine.run import Run
+from seatrial.judge.checks import check_all
+from seatrial.judge.measure import measure
+from seatrial.judge.verdict import rule
+from seatrial.metrics.read import read_source
+from seatrial.spec.errors import InfraError
+from seatrial.spec.outcome import Outcome
+from seatrial.spec.result import Result
+from seatrial.spec.series import Reading
+from seatrial.spec.sources import LogPattern
+from seatrial.spec.workload import Workload
+
+
+def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool) -> Result:
+    readings = _read(workload, outcome)
+    checks = check_all(workload.test.checks, readings) if readings else []
+    failure = outcome.first_failure
+    log = outcome.logs.get(failure.log) if failure else next(iter(outcome.logs.values()), None)
+    ending = last_line(end_of(log)) if not outcome.succeeded else ""
+    ruling = rule(workload.test, outcome, readings, checks, ending)
+    # A program may write its whole configuration, tokens and all, among its metrics.
+    measured = {
+        "measurements": [measurement.model_dump() for measurement in measure(readings)],
+        "checks": [check.model_dump() for check in checks],
+        "texts": {tag: text for reading in readings for tag, text in reading.texts.items()},
+    }
+    masker = run.masker
+    return result_of(
+        run,
+        workload,
+        **asdict(ruling),
+        **{name: _masked(value, masker) for name, value in measured.items()},
+        started_at=outcome.started_at,
+        ended_at=outcome.ended_at,
+        log=log,
+        flaky=has_failed and ruling.verdict == "passed",
+        warnings=[outcome.log_trouble] if outcome.log_trouble else [],
+    )
+
+
+def end_of(log: str | None) -> str:
+    with suppress(OSError):
+        return "\n".join(storage.tail(log, lines=30)) if log else ""
+    return ""
+
+
+def _read(workload: Workload, outcome: Outcome) -> list[Reading]:
+    if not outcome.started_at:
+        return []
+    try:
+        if outcome.log_trouble and any(isinstance(source, LogPattern) for source in workload.sources):
+            raise OSError(outcome.log_trouble)
+        return [
+            read_source(source, output=workload.output, logs=outcome.logs, since=workload.created_at)
+            for source in workload.sources
+        ]
+    except OSError as error:
+        if not outcome.succeeded:
+            return []  # the verdict does not hang on them
+        raise InfraError(f"it ran, but its metrics cannot be read: {error}; Retry judges it again") from error
+
+
+def _masked(value: Any, masker: Masker) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item, masker) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, masker) for item in value]
+    return masker.text(value) if isinstance(value, str) else value

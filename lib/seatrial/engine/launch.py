@@ -1,0 +1,39 @@
+"""Run a suite in this process, for someone who is watching."""
+
+from collections.abc import Callable
+from typing import Any
+
+from seatrial.engine import run
+from seatrial.engine.plan import Plan, prepare
+from seatrial.engine.suite import Suite
+from seatrial.site.load import load_site
+from seatrial.spec.errors import BadInput
+from seatrial.spec.result import Progress, Result
+
+
+async def launch(
+    suite: Suite,
+    site_ref: str | None,
+    parameters: dict[str, Any],
+    on_plan: Callable[[Plan], None],
+    on_progress: Callable[[Progress], None],
+) -> list[Result]:
+    site_ref = parameters.get("site") or site_ref
+    plan, _ = await prepare(suite.definition, await load_site(site_ref), parameters)
+    on_plan(plan)
+    results: dict[str, Result] = {}
+
+    def watch(progress: Progress) -> None:
+        if progress.result:
+            results[progress.id] = progress.result
+        on_progress(progress)
+
+    typed, _ = suite.definition.bind(parameters | {"site": site_ref})
+    token = run.on_progress.set(watch)
+    try:
+        state = await suite(**typed, return_state=True)  # type: ignore[misc]
+    finally:
+        run.on_progress.reset(token)
+    if len(results) < len(plan.tests):
+        raise BadInput(state.message or "the run ended early")
+    return [results[test.id] for test in plan.tests]

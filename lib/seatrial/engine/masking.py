@@ -1,0 +1,42 @@
+"""Keep the values of secrets out of all that we store or show."""
+
+import json
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+from seatrial.site.block import MIN_SECRET_LENGTH
+
+MASK = b"***"
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        forms = {form for secret in secrets for form in _forms(secret) if len(form) >= MIN_SECRET_LENGTH}
+        self._forms = sorted((form.encode(errors="surrogateescape") for form in forms), key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
+
+    def text(self, text: str) -> str:
+        return self.data(text.encode(errors="replace")).decode(errors="replace")
+
+    def data(self, data: bytes) -> bytes:
+        return self._pattern.sub(MASK, data) if any(form in data for form in self._forms) else data
+
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """The part of a stream that is safe now, masked, and its end, which may be the start of a secret."""
+        if not self._forms or data.endswith(b"\n"):
+            return self.data(data), b""
+        line = data.rfind(b"\n") + 1
+        cut = max(line, len(data) - len(self._forms[0]) + 1)
+        for match in self._pattern.finditer(data, line):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return self.data(data[:cut]), data[cut:]
+
+
+def _forms(secret: str) -> list[str]:
+    """Each line as it is, and as `set -x`, JSON and a URL spell it. No form spans lines."""
+    lines = [line.strip() for line in secret.splitlines()]
+    traced = [line.replace("'", r"'\''") for line in lines]
+    whole = secret.strip()
+    return [*lines, *traced, json.dumps(whole)[1:-1], quote(whole, safe="", errors="surrogateescape")]

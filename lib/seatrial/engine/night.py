@@ -1,0 +1,139 @@
+"""One run of a suite: every test in its turn, and a state that sums them up."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
+
+from prefect import State, get_client, get_run_logger
+from prefect.artifacts import acreate_table_artifact
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.states import Completed, Crashed, Failed
+
+from seatrial.engine import attempts
+from seatrial.engine.context import open_run, runs, site_for, this_flow
+from seatrial.engine.definition import Definition
+from seatrial.engine.plan import Plan, prepare
+from seatrial.engine.record import Entry
+from seatrial.engine.run import Run, one_line
+from seatrial.engine.subflow import run_test, state_of
+from seatrial.report.markdown import results_table, summary
+from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.result import Result
+from seatrial.spec.test import Test
+from seatrial.spec.workload import Workload
+
+
+async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State[Any]:
+    flow_run, _ = this_flow()
+    logger = get_run_logger()
+    try:
+        site = await site_for(flow_run, parameters.get("site"))
+        plan, secrets = await prepare(definition, site, parameters)
+        run = await open_run(
+            flow_run, site, definition.name, parameters.get("date"), owner=definition.owner, trial=plan.trial
+        )
+    except (BadInput, InfraError) as error:
+        logger.error("Nothing was started:\n%s", error)
+        return Failed(message=one_line(str(error), 1000))
+    run.secrets, run.tests = secrets, {test.id: test for test in plan.tests}
+    for warning in plan.warnings[:10]:
+        logger.warning("%s", warning)
+    runs[run.id] = run
+    try:
+        if flow_run.run_count > 1:
+            await attempts.tolerate(
+                run, run.suite, "close the subflows of the last try", _close_leftovers(run)
+            )
+        await _run_all(run, plan)
+    finally:
+        await attempts.uninterrupted(run.disconnect())
+        del runs[run.id]
+    results = [run.results[test.id] for test in plan.tests]
+    table = acreate_table_artifact(results_table(results), distinct_slug(run.suite), summary(results))
+    await attempts.tolerate(run, run.suite, "publish the table of results", table)
+    return _final_state(results, plan.trial)
+
+
+async def _run_all(run: Run, plan: Plan) -> None:
+    limit = plan.definition.max_parallel
+    slots: AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else nullcontext()
+    finished = {test.id: asyncio.Event() for test in plan.tests}
+
+    async def in_turn(test: Test) -> None:
+        for id in test.predecessors if test.id not in first else ():
+            await finished[id].wait()
+        async with slots:
+            await run_test(test)
+        finished[test.id].set()
+
+    # Workloads that an earlier process left running are followed again at once.
+    under_way = await _under_way(run) if run.flow_run.run_count > 1 else []
+    run.live |= {workload.name: workload for workload in under_way}
+    first = {workload.test.id for workload in under_way}
+    tasks = [
+        asyncio.create_task(in_turn(test)) for test in sorted(plan.tests, key=lambda t: t.id not in first)
+    ]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException as error:
+        await attempts.uninterrupted(_stop(run, tasks, error))
+        raise
+    await _release_the_rest(run)
+    await _end_round(run)
+
+
+async def _under_way(run: Run) -> list[Workload]:
+    entries = await asyncio.gather(*map(run.record.entry, run.tests), return_exceptions=True)
+    return [entry.workload for entry in entries if isinstance(entry, Entry) and not entry.result]
+
+
+async def _stop(run: Run, tasks: Sequence[asyncio.Task[None]], reason: BaseException) -> None:
+    """Each test deletes its own workload. They must all finish before Prefect closes the client."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    await asyncio.gather(*(attempts.abandon(run, workload, reason) for workload in list(run.live.values())))
+    if not await run.comes_back():
+        await _end_round(run)
+
+
+async def _end_round(run: Run) -> None:
+    await attempts.tolerate(run, run.suite, "record the end of the run", run.record.end_round())
+
+
+async def _release_the_rest(run: Run) -> None:
+    """Those whose delete failed, and those of tests that did not get as far as re-attaching."""
+    await asyncio.gather(*(attempts.release(run, workload) for workload in list(run.live.values())))
+
+
+async def _close_leftovers(run: Run) -> None:
+    """A process that was killed leaves its subflows Running."""
+    unfinished = FlowRunFilter.model_validate(
+        {
+            "parent_flow_run_id": {"any_": [run.id]},
+            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
+        }
+    )
+    closed = set()
+    async with get_client() as client:
+        while page := [
+            r for r in await client.read_flow_runs(flow_run_filter=unfinished) if r.id not in closed
+        ]:
+            for subflow in page:
+                entry = await run.record.entry(subflow.name)
+                lost: State[Any] = Crashed(
+                    message="Its process ended. A later subflow of this run takes over."
+                )
+                state = state_of(entry.result) if entry and entry.result else lost
+                await client.set_flow_run_state(subflow.id, state, force=True)
+                closed.add(subflow.id)
+
+
+def _final_state(results: list[Result], trial: bool) -> State[Any]:
+    message = f"{'Trial: ' if trial else ''}{summary(results)}"
+    bad = sorted((r for r in results if not r.passed), key=lambda r: r.verdict not in ("failed", "error"))
+    if bad:
+        return Failed(message=f"{message}. {bad[0].id}: {bad[0].headline}")
+    return Completed(message=message, data=results)

@@ -1,0 +1,82 @@
+"""All that can be found wrong with a suite before anything starts."""
+
+import re
+import subprocess
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
+
+from cronsim import CronSim, CronSimError
+
+from seatrial.engine.definition import BUILT_IN, Definition
+from seatrial.site.block import Site
+from seatrial.spec.errors import suggest
+from seatrial.spec.test import Test
+from seatrial.spec.workload import PLACEHOLDER
+
+
+def in_settings(suite: Definition) -> Iterator[str]:
+    for name in suite.own_parameters.keys() & BUILT_IN.keys():
+        yield f"{name!r} is a built-in parameter; give the function's argument another name"
+    if suite.max_parallel is not None and not (
+        isinstance(suite.max_parallel, int) and suite.max_parallel > 0
+    ):
+        yield f"max_parallel is {suite.max_parallel!r}; make it 1 or more, or leave it out"
+    if suite.cron is not None:
+        try:
+            if len(str(suite.cron).split()) != 5:
+                raise CronSimError("it does not have five fields")
+            next(CronSim(suite.cron, datetime.now(UTC)))
+        except (CronSimError, StopIteration) as error:
+            why = str(error).lower() or "it never fires"
+            yield f"bad cron {suite.cron!r}: {why}; write minute, hour, day, month and weekday, as in '0 4 * * *'"
+
+
+def between(tests: Sequence[Test]) -> Iterator[str]:
+    counts = Counter(test.id for test in tests)
+    for id, count in counts.items():
+        if count > 1:
+            yield f"test {id!r}: duplicate id, used {count} times; give each test its own name"
+    for test in tests:
+        for id in test.predecessors:
+            if id not in counts:
+                yield f"test {test.id!r}: it follows {id!r}, which the suite does not yield; {suggest(id, counts)}"
+    try:
+        TopologicalSorter({test.id: test.predecessors for test in tests}).prepare()
+    except CycleError as error:
+        cycle = error.args[1]
+        yield f"test {cycle[0]!r}: cycle {' → '.join(cycle)}; remove one of these from after or needs"
+
+
+def in_test(test: Test, site: Site) -> Iterator[str]:
+    for problem in _in_test(test, site):
+        yield f"test {test.id!r}: {problem}"
+
+
+def _in_test(test: Test, site: Site) -> Iterator[str]:
+    if test.target not in site.targets:
+        yield f"site {site.name!r} has no target {test.target!r}; {suggest(test.target, site.targets)}"
+    for field, script in (("setup", test.setup), ("run", test.run)):
+        if script and (error := _syntax_error(script)):
+            yield f"{field} fails `bash -n`: {error}; correct the script"
+    if test.checks and not test.metrics:
+        yield "it has checks but no metrics to check; add metrics=[TensorBoard(…)] or another source"
+    if len(test.needs) != 1 and any("needs" in PLACEHOLDER.findall(text) for text in test.templates):
+        yield f"{{needs}} is the output of one needed test, and it needs {len(test.needs)}; use $SEATRIAL_NEEDS"
+    if set(PLACEHOLDER.findall(test.image or "")) - {"date"}:
+        yield "only {date} can be filled in an image, since all attempts run the same one; remove the others"
+
+
+def warnings(test: Test) -> Iterator[str]:
+    for name in sorted(set(PLACEHOLDER.findall(f"{test.setup or ''}\n{test.run}"))):
+        yield f"test {test.id!r}: scripts are not templated, so {{{name}}} stays; use $SEATRIAL_{name.upper()}"
+
+
+@lru_cache(maxsize=1024)
+def _syntax_error(script: str) -> str | None:
+    bash = subprocess.run(["bash", "-n"], input=script.encode(), capture_output=True)
+    if bash.returncode == 0:
+        return None
+    return re.sub(r"^\S*bash: ", "", bash.stderr.decode(errors="replace").partition("\n")[0])

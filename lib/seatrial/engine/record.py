@@ -1,0 +1,86 @@
+"""The record of a run, in JSON under the site's output. It alone decides what has passed.
+
+Prefect matches a subflow to its earlier run by the order of the calls, which can hand one test another's
+result, and it forgets them all when the code changes.
+"""
+
+import asyncio
+import datetime as dt
+
+from pydantic import BaseModel, ValidationError
+
+from seatrial import storage
+from seatrial.spec.errors import InfraError
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.outcome import Outcome
+from seatrial.spec.result import Result
+from seatrial.spec.workload import Workload
+
+
+class Header(BaseModel):
+    format: int = 1
+    date: dt.date  # the same over all retries
+    # A round ends when the run does, or is cancelled. A crash or an eviction only interrupts it.
+    round: int = 1
+
+
+class Entry(BaseModel):
+    """A test's latest attempt. It is saved before each step that must not be repeated."""
+
+    format: int = 1
+    workload: Workload
+    round: int
+    outcome: Outcome | None = None
+    result: Result | None = None
+    has_failed: bool = False  # in an earlier attempt
+
+
+class Record:
+    header: Header
+
+    def __init__(self, output_root: str, run_id: str) -> None:
+        self._folder = f"{output_root}records/{run_id}/"
+        self._entries: dict[str, Entry | None] = {}
+
+    async def open(self, date: dt.date) -> None:
+        """The date counts only if the run is new."""
+        if data := await self._read(f"{self._folder}run.json"):
+            self.header = Header.model_validate_json(data)
+        else:
+            self.header = Header(date=date)
+            await self._write(f"{self._folder}run.json", self.header)
+
+    async def end_round(self) -> None:
+        self.header.round += 1
+        await self._write(f"{self._folder}run.json", self.header)
+
+    async def entry(self, test_id: str) -> Entry | None:
+        if test_id not in self._entries:
+            url = self._url(test_id)
+            data = await self._read(url)
+            try:
+                self._entries[test_id] = None if data is None else Entry.model_validate_json(data)
+            except ValidationError as error:
+                why = error.errors()[0]["msg"]
+                raise InfraError(f"the record {url} is damaged ({why}); start a new run", "config") from None
+        return self._entries[test_id]
+
+    async def save(self, entry: Entry) -> None:
+        """This process remembers it even if storage fails."""
+        self._entries[entry.workload.test.id] = entry
+        await self._write(self._url(entry.workload.test.id), entry)
+
+    def _url(self, test_id: str) -> str:
+        return f"{self._folder}tests/{distinct_slug(test_id, 100)}.json"
+
+    async def _read(self, url: str) -> bytes | None:
+        try:
+            return await asyncio.to_thread(storage.read, url)
+        except OSError as error:
+            raise InfraError(f"cannot read the record {url}: {error}; check the site's output") from error
+
+    async def _write(self, url: str, model: BaseModel) -> None:
+        try:
+            await asyncio.to_thread(storage.write, url, model.model_dump_json().encode())
+        except OSError as error:
+            raise InfraError(f"cannot write the record {url}: {error}; check the site's output") from error

@@ -1,0 +1,106 @@
+"""What the tests of one flow run share: the site, the record, secrets and connections."""
+
+import asyncio
+import datetime as dt
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect import get_client
+from prefect.client.schemas.objects import FlowRun, StateType
+
+from seatrial.backends.base import Backend
+from seatrial.engine.masking import Masker
+from seatrial.engine.record import Record
+from seatrial.site.block import Site
+from seatrial.spec.result import Progress, Result, Verdict
+from seatrial.spec.test import Test
+from seatrial.spec.workload import Workload
+
+on_progress: ContextVar[Callable[[Progress], None]] = ContextVar("seatrial_progress", default=lambda _: None)
+
+# More than this many subflows starting at once only makes the server refuse them.
+STARTING_AT_ONCE = 4
+
+
+@dataclass
+class Run:
+    flow_run: FlowRun
+    site: Site
+    suite: str
+    record: Record
+    owner: str | None = None
+    trial: bool = False
+    composed: bool = False  # by a flow of the user's, whose end we do not see
+    secrets: dict[str, str] = field(default_factory=dict)
+    tests: dict[str, Test] = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
+    live: dict[str, Workload] = field(default_factory=dict)  # those that may hold hardware, by name
+    warnings: dict[str, list[str]] = field(default_factory=dict)  # for each test's next result
+    starting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STARTING_AT_ONCE))
+    _backends: dict[str, Backend] = field(default_factory=dict)
+    _comes_back: asyncio.Task[bool] | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.flow_run.id)
+
+    @property
+    def date(self) -> dt.date:
+        return self.record.header.date
+
+    @property
+    def masker(self) -> Masker:
+        return Masker(self.secrets.values())
+
+    def backend(self, workload: Workload) -> Backend:
+        """By the workload's own copy of its target, which the site may have moved since."""
+        key = workload.target.model_dump_json()
+        if key not in self._backends:
+            self._backends[key] = self.site.backend(workload.target)
+        return self._backends[key]
+
+    async def disconnect(self) -> None:
+        backends, self._backends = self._backends, {}
+        await asyncio.gather(*(backend.close() for backend in backends.values()), return_exceptions=True)
+
+    def result(self, test: Test, verdict: Verdict, headline: str, **fields: Any) -> Result:
+        labels: dict[str, Any] = {
+            "suite": self.suite,
+            "id": test.id,
+            "run_id": self.id,
+            "date": self.date,
+            "trial": self.trial,
+            "site": self.site.name,
+            "target": test.target,
+            "accelerator": test.accelerator,
+            "replicas": test.replicas,
+            "group": test.group,
+            "owner": test.owner or self.owner,
+            "dimensions": test.dimensions,
+            "ended_at": dt.datetime.now(dt.UTC),
+        }
+        return Result(verdict=verdict, headline=one_line(self.masker.text(headline)), **labels | fields)
+
+    async def comes_back(self) -> bool:
+        """Whether this process is being ended only to be started again, as when its pod is evicted."""
+        self._comes_back = self._comes_back or asyncio.create_task(self._is_evicted())
+        return await asyncio.shield(self._comes_back)
+
+    async def _is_evicted(self) -> bool:
+        # The Kubernetes worker sets this where SIGTERM leads to another pod. A cancel sends SIGTERM too.
+        if os.environ.get("PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR") not in ("reschedule", "relinquish"):
+            return False
+        try:
+            async with asyncio.timeout(10), get_client() as client:
+                state = (await client.read_flow_run(self.flow_run.id)).state_type
+        except Exception:
+            return True  # hours of training are not thrown away on a guess; the deadline still holds
+        return state not in (StateType.CANCELLING, StateType.CANCELLED)
+
+
+def one_line(text: str, limit: int = 400) -> str:
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 4]).split())
+    return line if len(line) <= limit else f"{line[: limit - 1]}…"

@@ -1,0 +1,118 @@
+"""One test as a Prefect subflow: its attempts, and the state that shows its verdict."""
+
+import re
+from contextlib import AsyncExitStack
+from typing import Any
+from uuid import uuid4
+
+from prefect import Flow, State, get_run_logger
+from prefect.exceptions import Abort
+from prefect.states import Cancelled, Completed, Failed
+from prefect.utilities.engine import link_state_to_flow_run_result
+
+from seatrial.engine import attempts
+from seatrial.engine.context import run_for, runs, this_flow
+from seatrial.engine.run import Run, on_progress
+from seatrial.engine.tasks import provisioned, run_workload, validate_metrics
+from seatrial.spec.errors import InfraError
+from seatrial.spec.result import Progress, Result
+from seatrial.spec.test import Test
+
+
+async def run_test(test: Test, site: str | None = None) -> Result:
+    """Run a test as a subflow, try it again after faults of the infrastructure, and record the result.
+
+    A test that has passed in this flow run is not run again. One that does not pass raises nothing.
+    """
+    run = await run_for(test, site)
+    result = await _standing_result(run, test) or await _in_subflow(run, test)
+    run.results[test.id] = result
+    on_progress.get()(Progress(test.id, "done", result=result))
+    return result
+
+
+def state_of(result: Result) -> State[Any]:
+    if result.passed:
+        return Completed(message=result.headline)
+    kind = Failed if result.verdict in ("failed", "error") else Cancelled
+    return kind(name=result.verdict.title(), message=result.headline)
+
+
+async def _standing_result(run: Run, test: Test) -> Result | None:
+    """A pass stands for ever. A failure stands until a person retries the finished run."""
+    try:
+        entry = await run.record.entry(test.id)
+    except InfraError:
+        return None  # the attempt meets the same error, and reports it
+    if not (entry and entry.result):
+        return None
+    this_round = not run.composed and entry.round == run.record.header.round
+    return entry.result if entry.result.passed or (this_round and entry.result.verdict != "error") else None
+
+
+async def _settle(run: Run, test: Test) -> Result:
+    for id in test.needs:
+        if id in run.results and not run.results[id].passed:
+            return await _without_attempt(
+                run, test, verdict="skipped", headline=f"needs {id}, which did not pass"
+            )
+    result = await _attempt(run, test)
+    for _ in range(run.site.retries):
+        if not (result.verdict == "error" and result.retry):
+            break
+        get_run_logger().warning("Trying again, since attempt %d ended: %s", result.attempts, result.headline)
+        result = await _attempt(run, test)
+    return result
+
+
+async def _attempt(run: Run, test: Test) -> Result:
+    run.results.pop(test.id, None)
+    try:
+        async with provisioned(test) as workload:
+            outcome = await run_workload(workload)
+        return await validate_metrics(workload, outcome)
+    except Exception as error:
+        return run.results.get(test.id) or await _without_attempt(run, test, **attempts.fault(error))
+
+
+async def _without_attempt(run: Run, test: Test, **fields: Any) -> Result:
+    """A result that leaves the record as it is."""
+    return await attempts.conclude(run, run.result(test, **fields))
+
+
+async def _in_subflow(run: Run, test: Test) -> Result:
+    result: Result | None = None
+    starting = AsyncExitStack()
+
+    async def subflow() -> State[Any]:
+        nonlocal result
+        await starting.aclose()
+        id = str(this_flow()[0].id)
+        runs[id] = run
+        try:
+            result = await _settle(run, test)
+        finally:
+            del runs[id]
+        return state_of(result)
+
+    # Prefect matches a subflow to an earlier run by this name and the order of calls. Ours never match.
+    subflow.__qualname__ = f"test_{uuid4().hex}"
+    name = re.sub(r"[/%&<>]", "_", test.id)
+    flow: Flow[[], Any] = Flow(
+        subflow, name=name, flow_run_name=lambda: test.id, persist_result=False, retries=0
+    )
+    earlier = [run.results[id] for id in test.predecessors if id in run.results]
+    try:
+        async with starting:
+            await starting.enter_async_context(run.starting)
+            state = await flow(return_state=True, wait_for=earlier)
+        trouble = state.message
+    except (Exception, Abort) as error:
+        state, trouble = None, f"{type(error).__name__}: {error}"
+        get_run_logger().warning("Prefect did not take the state of %s: %s", test.id, trouble)
+    if result is None:
+        fault = attempts.fault(InfraError(f"Prefect did not run its subflow: {trouble}"))
+        return await _without_attempt(run, test, **fault)
+    if state:
+        link_state_to_flow_run_result(state, result)  # draws the edges to the tests that follow
+    return result

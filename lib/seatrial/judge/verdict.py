@@ -1,0 +1,101 @@
+"""From how a workload ended and what it measured, to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from math import isfinite
+
+from seatrial.spec.errors import Blame, Cause
+from seatrial.spec.events import HostExit
+from seatrial.spec.outcome import Outcome
+from seatrial.spec.result import CheckResult, Verdict
+from seatrial.spec.series import Reading
+from seatrial.spec.test import Test
+
+# As timeout(1) has it. The script's own status would only say which signal ended it.
+TIMED_OUT = 124
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Verdict
+    headline: str
+    cause: Cause | None = None
+    blame: Blame | None = None
+    exit_code: int | None = None
+    retry: bool = False
+
+
+def rule(
+    test: Test, outcome: Outcome, readings: Sequence[Reading], checks: Sequence[CheckResult], last_line: str
+) -> Ruling:
+    """`last_line` ends the log of the host that failed first."""
+    if fault := outcome.interrupted:
+        return Ruling("error", fault.message, fault.cause, "infra", retry=fault.retry)
+    if outcome.expired == "queue_timeout":
+        headline = (
+            f"not started after {spoken(test.queue_timeout)}: {outcome.waiting_for or 'no reason given'}"
+        )
+        return Ruling("error", headline, "capacity", "infra")
+    failure = outcome.first_failure
+    if failure and failure.reason not in ("deadline", "stopped"):
+        return _exited(failure, outcome.hosts, checks, last_line)
+    ending = f"; last line: {last_line}" if last_line else ""
+    if outcome.expired == "timeout":
+        return Ruling(
+            "failed", f"timed out after {spoken(test.timeout)}{ending}", "hang", "unclear", TIMED_OUT
+        )
+    if outcome.expired and test.stall_timeout:
+        return Ruling(
+            "failed", f"silent for {spoken(test.stall_timeout)}{ending}", "hang", "unclear", TIMED_OUT
+        )
+    if not outcome.succeeded:
+        clean = sum(exit.code == 0 for exit in outcome.exits)
+        return Ruling(
+            "error", f"only {clean} of {outcome.hosts} hosts were seen to finish", "node_lost", "infra"
+        )
+    return _measured(outcome, readings, checks)
+
+
+def _exited(failure: HostExit, hosts: int, checks: Sequence[CheckResult], last_line: str) -> Ruling:
+    who = f"host {failure.host}: " if hosts > 1 else ""
+    what = f"{who}{'setup ' if failure.phase == 'setup' else ''}exited {failure.code}"
+    if failure.reason == "out_of_memory":
+        return Ruling("failed", f"{what}: out of memory", "out_of_memory", "test", failure.code)
+    if diverged := _diverged(checks):
+        return Ruling("failed", f"{what}: {diverged.message}", "numerics", "test", failure.code)
+    # A SIGKILL or a SIGTERM came from outside the script.
+    blame: Blame = "unclear" if failure.code in (137, 143) else "test"
+    return Ruling("failed", f"{what}: {last_line}" if last_line else what, "code", blame, failure.code)
+
+
+def _measured(outcome: Outcome, readings: Sequence[Reading], checks: Sequence[CheckResult]) -> Ruling:
+    if diverged := _diverged(checks):
+        return Ruling("failed", diverged.message, "numerics", "test", 0)
+    problems = [reading.problem for reading in readings if reading.problem]
+    problems += [
+        f"no metrics found; looked in {reading.looked_in}"
+        for reading in readings
+        if reading.source.required and not reading.series and not reading.problem
+    ]
+    problems = problems or [check.message for check in checks if not check.passed]
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        return Ruling("failed", problems[0] + more, "check", "test", 0)
+    assert outcome.started_at
+    took = f"passed in {spoken(outcome.ended_at - outcome.started_at)}"
+    return Ruling(
+        "passed", f"{took}: {'; '.join(c.message for c in checks)}" if checks else took, exit_code=0
+    )
+
+
+def _diverged(checks: Sequence[CheckResult]) -> CheckResult | None:
+    return next((c for c in checks if not c.passed and c.value is not None and not isfinite(c.value)), None)
+
+
+def spoken(duration: timedelta) -> str:
+    seconds = max(0, duration.total_seconds())
+    if seconds < 60:
+        return f"{seconds:.2g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return " ".join(filter(None, [f"{hours} h" if hours else "", f"{minutes} min" if minutes else ""]))

@@ -1,0 +1,82 @@
+"""The `Site` block: the one place that says where things run and where results go."""
+
+import os
+from pathlib import Path
+
+from prefect.blocks.core import Block
+from prefect.blocks.system import Secret
+from pydantic import ConfigDict, Field
+
+from seatrial import storage
+from seatrial.backends.base import Backend
+from seatrial.history.base import History
+from seatrial.spec.errors import BadInput
+from seatrial.spec.stores import SqliteHistory, Store
+from seatrial.spec.targets import Local, Target
+
+# Masking anything shorter would garble logs, and the metrics that are read from them.
+MIN_SECRET_LENGTH = 4
+
+
+class Site(Block):
+    """Where Seatrial's tests run, and where their results go.
+
+    Attributes:
+        name: The block's name, and the label on all that this site creates.
+        production: Whether schedules are active.
+        output: The folder for logs, results and records.
+        history: The store of results.
+        targets: The places where tests run, by name.
+        secrets: For each secret, the Secret block that holds it. Others come from the environment.
+        retries: How often a test is tried again after a fault of the infrastructure.
+    """
+
+    _block_type_name = "Seatrial Site"
+    _block_type_slug = "seatrial-site"
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")
+    production: bool = False
+    output: str | None = None
+    history: Store = SqliteHistory()
+    targets: dict[str, Target] = Field(default_factory=lambda: {"local": Local()})
+    secrets: dict[str, str] = Field(default_factory=dict)
+    retries: int = Field(default=2, ge=0, le=10)
+
+    @property
+    def output_root(self) -> str:
+        folder = self.output or str(storage.home() / "output")
+        if not storage.is_url(folder):
+            folder = str(Path(folder).expanduser().absolute())
+        return folder.rstrip("/") + "/"
+
+    def backend(self, target: str | Target) -> Backend:
+        """A new backend for a target, or for its name. It connects when it is first used."""
+        from seatrial.backends.local.backend import LocalBackend
+
+        return LocalBackend(self.name, storage.home() / "local")
+
+    def open_history(self) -> History:
+        from seatrial.history.sqlite import SqliteStore
+
+        return SqliteStore(Path(self.history.path or storage.home() / "history.db").expanduser())
+
+    async def load_secret(self, name: str) -> str:
+        if name in self.secrets:
+            block = self.secrets[name]
+            try:
+                secret: Secret[str] = await Secret.aload(block)
+            except ValueError:
+                raise BadInput(f"secret {name} is missing; create the Secret block {block!r}") from None
+            value = secret.get()
+        else:
+            value = os.environ.get(name)
+            if not value:
+                raise BadInput(
+                    f"secret {name} is missing; export it, or name its block in the site's secrets"
+                )
+        if not isinstance(value, str) or len(value.strip()) < MIN_SECRET_LENGTH or "\0" in value:
+            raise BadInput(
+                f"secret {name} must be text of {MIN_SECRET_LENGTH} characters or more; correct it"
+            )
+        return value
