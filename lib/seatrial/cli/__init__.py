@@ -9,7 +9,6 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.history import history, logs
-from seatrial.cli.metrics import metrics
 from seatrial.cli.plan import plan
 from seatrial.cli.run import demo, run
 from seatrial.cli.ui import ui
@@ -20,11 +19,11 @@ app = App(
     name="seatrial",
     help="Run ML tests on TPUs, GPUs or this machine, and judge them.",
     version=lambda: version("seatrial"),
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for position, command in enumerate([demo, run, plan, metrics, history, logs, ui]):
+for position, command in enumerate([demo, run, plan, history, logs, ui]):
     app.command(command, sort_key=position)
 
 

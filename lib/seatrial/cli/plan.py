@@ -61,8 +61,7 @@ def _make_plans(ref: str | None, site_ref: str | None, parameters: dict[str, Any
         try:
             plans.append(make_plan(suite.definition, site, parameters))
         except BadInput as error:
-            prefix = f"{suite.definition.name}: " if len(suites) > 1 else ""
-            problems += [prefix + problem for problem in error.problems]
+            problems += error.problems
     if problems:
         raise BadInput(*problems)
     return plans

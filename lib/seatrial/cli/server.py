@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import os
 import random
 import socket
@@ -76,7 +77,7 @@ class RepeatWhileBusy:
 
 def _migrate(database: Path) -> None:
     """Once for each version of Prefect, and by one process at a time."""
-    from prefect.server.database.alembic_commands import alembic_upgrade
+    from prefect.server.database import provide_database_interface
 
     stamp = database.with_name("migrated-by")
     unfinished = database.with_name("first-start")
@@ -88,7 +89,7 @@ def _migrate(database: Path) -> None:
             for part in [stamp, *database.parent.glob(f"{database.name}*")]:
                 part.unlink(missing_ok=True)
         if not stamp.exists() or stamp.read_text() != version("prefect"):
-            alembic_upgrade()
+            asyncio.run(provide_database_interface().create_db())
             unfinished.unlink(missing_ok=True)
             stamp.write_text(version("prefect"))
 
@@ -124,11 +125,14 @@ def serve(listener: socket.socket, ui: bool) -> None:
         PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),
     )
     os.chdir(folder)  # away from any .env or prefect.toml
+    gc.disable()  # all that is built from here to the first request lives for ever
     from prefect.server.api.server import create_app
 
     _migrate(database)
     app = RepeatWhileBusy(create_app(ephemeral=not ui, webserver_only=ui))
     server = _Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=2))
+    gc.freeze()
+    gc.enable()
     server.run([listener])
 
 

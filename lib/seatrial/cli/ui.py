@@ -18,7 +18,7 @@ def ui(*, port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=
     Parameters
     ----------
     port
-        The port on 127.0.0.1, or 0 for any that is free.
+        The port on 127.0.0.1, or 0 for any that is free. Default: 4200.
     """
     try:
         server = EmbeddedServer(port)
