@@ -98,5 +98,5 @@ class SqliteStore:
 
     def _foreign(self, why: str) -> BadInput:
         return BadInput(
-            f"{self._path} is not a Seatrial history ({why}); move it away, or give SqliteHistory another path"
+            f"{self._path} is not a Seatrial history ({why}); move it, or give SqliteHistory another path"
         )

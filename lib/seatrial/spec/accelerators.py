@@ -82,7 +82,7 @@ def parse_accelerator(name: str) -> Accelerator:
         return Accelerator(name, "cpu", cpu["family"], 0, hosts, cpu["machine"], vcpus=vcpus)
     family, _, size = name.lower().replace("v5e-", "v5litepod-").rpartition("-")
     sizes = [int(n.rpartition("-")[2]) for n in known if n.rpartition("-")[0] == family]
-    if sizes and size.isdecimal():
+    if sizes and re.fullmatch(r"\d{1,9}", size):
         size = str(min(sizes, key=lambda n: abs(n - int(size))))
     raise BadInput(f"unknown accelerator {name!r}; {suggest(f'{family}-{size}', known)}")
 

@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
@@ -141,8 +141,9 @@ class Test(Spec):
                 raise ValueError(f"no shell expands {name}={value!r}; put `export {name}=…` in the script")
         return env
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if both := self.env.keys() & set(self.secrets):
+    @field_validator("secrets")
+    @classmethod
+    def _are_not_in_env(cls, secrets: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if both := info.data.get("env", {}).keys() & set(secrets):
             raise ValueError(f"{min(both)} is in both env and secrets; keep one")
-        return self
+        return secrets

@@ -81,7 +81,8 @@ class LocalBackend:
                     if lock is not None:
                         if folder.has_loose_ends():
                             await asyncio.to_thread(folder.kill_strays)
-                        return folder.remove()
+                        folder.remove()
+                        return
                 await _pause(give_up)
 
     async def owned(self) -> list[Resource]:

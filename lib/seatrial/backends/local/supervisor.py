@@ -6,7 +6,7 @@
         bash              setup, then run
 
 Each cleans up after the death of the others. Only an unreaped child, or the group that one leads, is ever
-signalled, so no recycled pid can be. The job comes on stdin; stdout is the folder's lock, held by all but bash.
+signalled, so no recycled pid can be. The job comes on stdin; stdout is the lock, held by all but bash.
 """
 
 import marshal
@@ -65,7 +65,7 @@ class Keeper:
         self.reason: str | None = None
 
     def keep(self) -> int:
-        for phase, script in self.job.scripts.items():  # noqa: B007
+        for phase, script in self.job.scripts.items():
             self.watch(seconds=0)
             if not self.reason:
                 self.start(phase, script)
@@ -195,7 +195,7 @@ def supervise(job: Job) -> None:
             os.close(give_orders)
             os._exit(Keeper(job, host, orders).keep())
         keepers.add(pid)
-    with open(give_orders, "wb", buffering=0) as to_keepers:
+    with os.fdopen(give_orders, "wb", buffering=0) as to_keepers:
         stopping = False
         while keepers:
             pid, status = os.wait()

@@ -1,0 +1,253 @@
+import asyncio
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tracemalloc
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+import pytest
+
+from seatrial.backends.local import backend as module
+from seatrial.backends.local.backend import LocalBackend
+from seatrial.spec.errors import InfraError
+from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
+from tests.backends.contract import BackendContract, codes, only, printed, story, until
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets us find what left its group")
+
+DRIVER = """
+import asyncio, pathlib, signal, sys
+from seatrial.backends.local.backend import LocalBackend
+from seatrial.spec.workload import Workload
+
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+workload = Workload.model_validate_json(sys.argv[1])
+print("ready", flush=True)
+input()
+asyncio.run(LocalBackend(workload.site, pathlib.Path(sys.argv[2])).provision(workload, {}))
+print("provisioned", flush=True)
+input()
+"""
+
+
+def minders(workload):
+    """The supervisor, then its keepers."""
+    found = [
+        p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [""])[-1].endswith(workload.name)
+    ]
+    return sorted(found, key=lambda process: process.parent() in found)
+
+
+class TestLocal(BackendContract):
+    @pytest.fixture
+    def state(self, tmp_path):
+        return tmp_path / "the state"
+
+    @pytest.fixture
+    def make_backend(self, state):
+        return lambda site: LocalBackend(site, state)
+
+    def fields_for(self, hosts):
+        return {"replicas": hosts}
+
+    @pytest.fixture
+    def drivers(self, state):
+        """Provisions from other processes, all at once, and leaves them alive."""
+        started = []
+
+        def drivers(workload, count=1):
+            command = [sys.executable, "-c", DRIVER, workload.model_dump_json(), state]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            started.extend(subprocess.Popen(command, start_new_session=True, **pipes) for _ in range(count))
+            assert [driver.stdout.readline() for driver in started] == [b"ready\n"] * count
+            for driver in started:
+                driver.stdin.write(b"\n")
+            assert [driver.stdout.readline() for driver in started] == [b"provisioned\n"] * count
+            return started
+
+        yield drivers
+        for driver in started:
+            driver.kill()
+            driver.communicate()
+
+    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+    async def test_it_outlives_its_drivers_group(self, backend, describe, drivers, gate, number):
+        workload = describe(f"echo before\n{gate.wait}\necho after")
+        [driver] = drivers(workload)
+        os.killpg(driver.pid, number)
+        assert driver.stdout.read() == b""  # nothing holds the driver's output open
+        gate.open()
+        events = await story(backend, workload)
+        assert (printed(events), codes(events)) == (b"before\nafter\n", {0: 0})
+
+    async def test_racing_processes_run_it_once(self, backend, describe, drivers, tmp_path):
+        workload = describe(f"echo ran >> {tmp_path}/runs")
+        drivers(workload, count=3)
+        assert codes(await story(backend, workload)) == {0: 0}
+        assert (tmp_path / "runs").read_text() == "ran\n"
+
+    async def test_a_failure_stops_the_others_with_no_driver(
+        self, backend, describe, drivers, gate, sleepers
+    ):
+        script = f'if [ "$SEATRIAL_HOST_INDEX" = 0 ]; then {gate.wait}; exit 3; fi\n{sleepers.command}'
+        workload = describe(script, hosts=3)
+        drivers(workload)[0].kill()
+        await sleepers.reach(2)
+        gate.open()
+        await until(lambda: not minders(workload), "the supervisor to end")
+        assert not sleepers.alive()
+        exits = sorted((e.host, e.code, e.reason) for e in only(HostExit, await story(backend, workload)))
+        # 143: SIGTERM works although the driver ignored it.
+        assert exits == [(0, 3, None), (1, 143, "stopped"), (2, 143, "stopped")]
+
+    async def test_a_start_that_broke_off_is_made_good(self, backend, describe, monkeypatch, tmp_path):
+        workload = describe("echo ran")
+        with monkeypatch.context() as patch:
+            patch.setattr(module.marshal, "dumps", lambda job: b"{")  # all that a dying driver got to send
+            with pytest.raises(InfraError, match="did not start"):
+                await backend.provision(workload, {})
+        assert [resource.name for resource in await backend.owned()] == [workload.name]
+        assert [type(event) for event in await story(backend, workload)] == [Interrupted]
+        await backend.provision(workload, {})
+        assert printed(await story(backend, workload)) == b"ran\n"
+
+    async def test_a_delete_catches_a_cancelled_start(self, backend, describe, sleepers):
+        workload = describe(sleepers.command)
+        starting = asyncio.create_task(backend.provision(workload, {}))
+        await asyncio.sleep(0)
+        starting.cancel()
+        await backend.delete(workload.name)
+        assert not sleepers.alive() and await backend.owned() == []
+        await until(lambda: not minders(workload), "the supervisor to end")
+
+    async def test_it_ends_itself_at_its_deadline(self, start, backend, sleepers):
+        timeout = timedelta(seconds=1.5)
+        stubborn = f"if [ \"$SEATRIAL_HOST_INDEX\" = 0 ]; then trap '' TERM; {sleepers.command}; fi"
+        polite = f"trap 'sleep 0.7; echo last words; exit 0' TERM\n{sleepers.command} &\nwait"
+        events = await story(backend, await start(f"{stubborn}\n{polite}", hosts=2, timeout=timeout))
+        exits = sorted((exit.host, exit.code, exit.reason) for exit in only(HostExit, events))
+        assert exits == [(0, 137, "deadline"), (1, 0, "deadline")]
+        assert printed(events, host=1).endswith(b"last words\n")
+        assert all(tick.at < events[0].at + timeout for tick in only(Tick, events))
+        assert not sleepers.alive()
+
+    @linux
+    async def test_a_host_that_ends_leaves_nothing(self, backend, start, sleepers, gate):
+        quiet = f"{sleepers.command} >/dev/null 2>&1"
+        litter = f"{quiet} &\n(trap '' TERM; {quiet}) &\n(setsid env -i {quiet} &)\n{gate.wait}"
+        workload = await start(f'if [ "$SEATRIAL_HOST_INDEX" = 1 ]; then sleep 300; fi\n{litter}', hosts=2)
+        await sleepers.reach(3)
+        gate.open()
+        assert codes(await story(backend, workload, stop=codes)) == {0: 0}
+        assert not sleepers.alive()
+
+    @linux
+    async def test_delete_returns_when_all_is_gone(self, backend, start, sleepers, state):
+        workload = await start(f"trap '' TERM\nsetsid {sleepers.command} &\n{sleepers.command}")
+        await sleepers.reach(2)
+        await backend.delete(workload.name)
+        assert not sleepers.alive()
+        assert list(state.glob("*/*")) == []
+
+    @linux
+    @pytest.mark.parametrize("victims", [slice(0, 1), slice(1, 2), slice(None)], ids=["top", "keeper", "all"])
+    async def test_a_killed_supervisor_is_a_lost_node(self, backend, start, sleepers, victims):
+        workload = await start(
+            f"echo begun\nsetsid {sleepers.command} &>/dev/null &\n{sleepers.command}", hosts=2
+        )
+        await sleepers.reach(4)
+        await story(backend, workload, stop=lambda events: printed(events) == b"begun\n" * 2)
+        doomed = minders(workload)[victims]
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that they die as one
+            for process in reversed(doomed):
+                process.send_signal(number)
+        events = await story(backend, workload)
+        assert (events[-1].cause, events[-1].retry, codes(events)) == ("node_lost", True, {})
+        assert printed(events) == b"begun\n" * 2
+        await sleepers.reach(0)
+
+    async def test_what_setup_started_lives_through_run(self, run, tmp_path):
+        events = await run(f"kill -0 $(cat {tmp_path}/pid)", setup=f"sleep 300 &\necho $! > {tmp_path}/pid")
+        assert codes(events) == {0: 0}
+
+    @pytest.mark.parametrize(
+        ("script", "log"),
+        [
+            ("echo one; echo two > /dev/stderr; echo three", b"one\ntwo\nthree\n"),
+            ("trap 'trap \"\" TERM; kill 0' EXIT; echo one", b"one\n"),
+            ("(yes || echo $? >&2) | head -0", b"141\n"),
+            (r"printf '\0\377\r'", b"\0\377\r"),
+        ],
+    )
+    async def test_shell_habits_work(self, run, script, log):
+        events = await run(script)
+        assert (printed(events), codes(events)) == (log, {0: 0})
+
+    async def test_it_runs_where_and_as_the_driver_does(self, run, monkeypatch, tmp_path):
+        monkeypatch.chdir(tmp_path)
+        for name in ("PREFECT_API_KEY", "KEPT", "REPLACED"):
+            monkeypatch.setenv(name, "driver")
+        script = """
+            test -d "$SEATRIAL_OUTPUT"
+            printf '%s\\n' "$(pwd -P)" "${PATH%%:*}" "${PREFECT_API_KEY:-none} $KEPT $REPLACED $PYTHONUNBUFFERED"
+        """
+        lines = printed(await run(script, env={"REPLACED": "test"})).decode().splitlines()
+        assert lines == [str(tmp_path.resolve()), str(Path(sys.executable).parent), "none driver test 1"]
+
+    async def test_the_state_is_private_and_holds_no_secret(self, run, state):
+        token = uuid4().hex
+        assert codes(await run('test -n "$TOKEN"', secrets={"TOKEN": token})) == {0: 0}
+        assert {stat.S_IMODE(p.stat().st_mode) for p in [state, *state.rglob("*")] if p.is_dir()} == {0o700}
+        assert not [p for p in state.rglob("*") if p.is_file() and token.encode() in p.read_bytes()]
+
+    async def test_replayed_output_keeps_its_time(self, backend, start):
+        workload = await start("echo early")
+        await story(backend, workload)
+        before_replay = datetime.now(UTC)
+        events = await story(backend, workload)
+        assert only(Started, events)[0].at <= only(Output, events)[0].at < before_replay
+
+    async def test_a_big_log_flows_in_bounded_memory_and_shares_the_loop(self, backend, start):
+        workload = await start("head -c 50000000 /dev/zero")
+        await until(lambda: not minders(workload), "the script to end")
+        total = chunks = 0
+        turns = []
+        tracemalloc.start()
+        try:
+            async for event in backend.follow(workload, {}):
+                if isinstance(event, Output):
+                    assert len(turns) == chunks
+                    asyncio.get_running_loop().call_soon(turns.append, None)
+                    total, chunks = total + len(event.data), chunks + 1
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert total == 50_000_000 and peak < 5_000_000
+
+    async def test_a_value_that_no_process_takes_fails_in_words(self, run):
+        events = await run("true", secrets={"TOKEN": "hush\0"})
+        assert codes(events) == {0: 126}
+        assert b"cannot start bash" in printed(events) and b"hush" not in printed(events)
+
+    async def test_an_unusable_machine_is_explained(self, backend, describe, monkeypatch, tmp_path):
+        (tmp_path / "output").touch()
+        with pytest.raises(InfraError, match=r"cannot start .*output") as raised:
+            await backend.provision(describe("true"), {})
+        assert (raised.value.cause, raised.value.retry) == ("config", False)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        with pytest.raises(InfraError, match="put it on PATH"):
+            await backend.provision(describe("true"), {})
+
+    @pytest.mark.parametrize("name", ["", ".", "..", "../../output"])
+    async def test_delete_takes_a_name_and_no_path(self, backend, start, tmp_path, name):
+        await story(backend, await start('touch "$SEATRIAL_OUTPUT/kept"'))
+        before = sorted(tmp_path.rglob("*"))
+        await backend.delete(name)
+        assert sorted(tmp_path.rglob("*")) == before

@@ -1,0 +1,66 @@
+import os
+from datetime import UTC, datetime
+
+import pytest
+
+from seatrial import storage
+
+
+@pytest.fixture
+def url(tmp_path):
+    return str(tmp_path / "new folder" / "é.log")
+
+
+def test_a_missing_file_is_nothing(url):
+    assert (storage.read(url), storage.size(url), storage.tail(url, 5), storage.find(url)) == (
+        None,
+        0,
+        [],
+        [],
+    )
+
+
+def test_write_replaces_whole_and_leaves_no_draft(url, tmp_path):
+    storage.write(url, b"old")
+    with storage.open_file(url) as reader:
+        storage.write(url, b"newer")
+        assert reader.read() == b"old"
+    assert storage.read(url) == b"newer"
+    assert [path.name for path in (tmp_path / "new folder").iterdir()] == ["é.log"]
+
+
+def test_what_is_appended_comes_back_in_bounded_chunks(url):
+    storage.append(url, b"a" * storage.CHUNK_BYTES)
+    storage.append(url, b"b")
+    assert list(storage.chunks(url)) == [b"a" * storage.CHUNK_BYTES, b"b"]
+    assert storage.size(url) == storage.CHUNK_BYTES + 1
+
+
+def test_tail_is_bounded_and_takes_any_bytes(url):
+    storage.write(url, b"one\r\ntwo\nthree \xff\n\n")
+    assert storage.tail(url, 2) == ["two", "three \ufffd"]
+    assert storage.tail(url, 9) == ["one", "two", "three \ufffd"]
+    storage.write(url, b"x" * 100_000)
+    assert storage.tail(url, 2, max_bytes=10) == ["x" * 10]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [("a", ["a/1.txt", "a/deep/2.log"]), ("*.log", ["b.log"]), ("**/*.log", ["a/deep/2.log", "b.log"])],
+)
+def test_find_takes_globs_and_searches_folders(tmp_path, pattern, names):
+    for name in ("b.log", "a/deep/2.log", "a/1.txt"):
+        storage.write(str(tmp_path / name), b"abc")
+        os.utime(tmp_path / name, (0, 86_400))
+    modified = datetime(1970, 1, 2, tzinfo=UTC)
+    expected = [storage.File(str(tmp_path / name), 3, modified) for name in names]
+    assert storage.find(f"{tmp_path}/{pattern}") == expected
+
+
+def test_home_is_absolute_and_follows_its_variable(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("SEATRIAL_HOME", "~/trials")
+    assert storage.home() == tmp_path / "user" / "trials"
+    monkeypatch.setenv("SEATRIAL_HOME", "")
+    assert storage.home() == tmp_path / ".seatrial"
