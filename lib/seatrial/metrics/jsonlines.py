@@ -116,10 +116,5 @@ class _Rows:
             )
 
     def finish(self) -> Table:
-        kept = {key: points for key, points in self.table.items() if key[0] not in self.labels}
-        series = Counter(name for name, _ in kept)
-        # A run's name is new every night, so it is a dimension only where it tells series apart.
-        return Table(
-            ((name, () if series[name] == 1 and dimensions in self.runs else dimensions), points)
-            for (name, dimensions), points in kept.items()
-        )
+        kept = Table(item for item in self.table.items() if item[0][0] not in self.labels)
+        return kept.without_needless(self.runs)  # a run's name is new every night

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from seatrial.metrics.points import Malformed, Table, as_step, quote
+from seatrial.metrics.points import Dimensions, Malformed, Table, as_step, quote
 from seatrial.metrics.text import open_text
 
 # A longer line is searched in overlapping pieces.
@@ -15,9 +15,7 @@ _CONTEXT = 64  # more than any number's length
 _DIGITS = r"(?:\d+(?:\.\d+|\.(?=[eE][-+]?\d))?|(?<![\w.])\.\d+)"
 _NOT_FINITE = r"(?<![A-Za-z])(?i:nan|inf(?:inity)?)(?![A-Za-z])"
 _SIGN = r"(?:(?<![\w-])[-+])?"  # not the hyphen of host-0
-_NUMBER = re.compile(
-    rf"{_SIGN}(?:{_NOT_FINITE}|{_DIGITS}(?:[eE][-+]?\d+)?)",
-)
+_NUMBER = re.compile(rf"{_SIGN}(?:{_NOT_FINITE}|{_DIGITS}(?:[eE][-+]?\d+)?)")
 _GROUPED = re.compile(
     rf"{_SIGN}\d+(?:(?:\.\d{{3}})*(?:[,_'\u2019\u00a0\u202f]\d+)+(?:\.\d+)?|(?:\.\d+){{2,}})"
 )
@@ -25,6 +23,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+\.\d+|(?:,\d{3}){2,}|(?
 # What a diverging run prints, and a pattern like [\d.]+ leaves out.
 _UNFORESEEN = rf"[-+]?{_NOT_FINITE}|[-+]?{_DIGITS}[eE][-+]?\d+|(?<![\w-])[-+]{_DIGITS}"
 _SYNTAX = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?P<(\w+)>|[()]", re.DOTALL)
+_PREFIX = re.compile(r"[A-Za-z][\w/.-]*$")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PUNCTUATION = " \t.,;:|%()[]{}'\""
 
@@ -37,11 +36,19 @@ def read_log(url: str, regex: str) -> Table:
             try:
                 found = {name: _value(match, name) for name in pattern.groupindex if match[name] is not None}
                 step = as_step(found.pop("step")) if "step" in found else None
+                dimensions = _prefix(match)
+                for name, value in found.items():
+                    table.add(name, step, value, dimensions)
             except Malformed as error:
                 raise Malformed(f"{url}, line {line}: {error}") from None
-            for name, value in found.items():
-                table.add(name, step, value)
-    return table
+    return table.without_needless({dimensions for _, dimensions in table})
+
+
+def _prefix(match: re.Match[str]) -> Dimensions:
+    """`loss:` also matches in `lm_loss:`, which is another series."""
+    start = match.start()
+    word = match[0][:1].isalpha() and _PREFIX.search(match.string, max(0, start - _CONTEXT), start)
+    return (("prefix", word[0]),) if word else ()
 
 
 def _widened(regex: str) -> re.Pattern[str]:

@@ -34,6 +34,14 @@ class Table(dict[Key, Points]):
         points.steps.append(len(points.steps) if step is None else step)
         points.values.append(value)
 
+    def without_needless(self, optional: set[Dimensions]) -> "Table":
+        """Optional dimensions stay only where they tell the series of a metric apart."""
+        series = Counter(metric for metric, _ in self)
+        return Table(
+            ((metric, () if series[metric] == 1 and dimensions in optional else dimensions), points)
+            for (metric, dimensions), points in self.items()
+        )
+
     def __missing__(self, key: Key) -> Points:
         if len(self) >= MAX_SERIES:
             raise Malformed(f"over {MAX_SERIES:,} series; keep steps and times out of names and dimensions")

@@ -76,7 +76,7 @@ def _is_stale(file: storage.File, since: datetime | None) -> bool:
     return file.modified < (earliest if file.modified.microsecond else earliest.replace(microsecond=0))
 
 
-def _short_names(paths: Collection[str]) -> dict[str, str]:
+def short_names(paths: Collection[str]) -> dict[str, str]:
     """Each path less the folders that all share, whose names change every night."""
     shared = len(posixpath.commonprefix([path.split("/") for path in paths]))
     return {path: "/".join(path.split("/")[shared:]) or "." for path in paths}
@@ -98,7 +98,7 @@ def _read_files(urls: list[str]) -> list[Series]:
     parts = defaultdict(list)
     for url in urls:
         parts[_MAXTEXT_PART.sub("metrics_step_*.txt", url)].append(url)
-    names = _short_names(parts)
+    names = short_names(parts)
     return series_of({names[writer]: read_rows(files) for writer, files in parts.items()}, "file")
 
 
@@ -116,6 +116,6 @@ def _read_runs(source: TensorBoard, looked_in: str, urls: list[str]) -> Reading:
     tables = {
         url or folder: table for folder, run in runs.items() for url, table in writers(run).items() if table
     }
-    names = _short_names(tables)
+    names = short_names(tables)
     series = series_of({names[writer]: table for writer, table in tables.items()}, "run")
     return Reading(source, looked_in, series, texts)

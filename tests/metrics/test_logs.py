@@ -1,0 +1,108 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seatrial import LogPattern
+from seatrial.metrics.logs import OVERLAP, PIECE
+from seatrial.metrics.read import read_source
+
+NAIVE = r"loss: (?P<loss>[\d.]+)"
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+
+    def read(regex, *texts):
+        logs = {"silent": f"{folder}/absent.log"}
+        for host, text in enumerate(texts):
+            logs[f"host-{host}"] = f"{folder}/{host}.log"
+            (folder / f"{host}.log").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_source(LogPattern(regex), output=f"{folder}/", logs=logs, since=None)
+
+    return read
+
+
+def found(reading):
+    assert reading.problem is None
+    return {series.label: " ".join(map(repr, series.values.tolist())) for series in reading.series}
+
+
+@given(
+    value=st.floats(),
+    style=st.sampled_from(["{!r}", "{:.3f}", "{:.2E}"]),
+    group=st.sampled_from([r"[\d.]+", r"\d+\.\d+", r"\S+", r"[-+\d.e]+", r"[0-9.]*"]),
+    rest=st.sampled_from(["", ", lr"]),
+)
+def test_a_number_is_read_whole_whatever_the_group_takes(read, value, style, group, rest):
+    text = style.format(value if not abs(value) > 1e30 or style != "{:.3f}" else float("inf"))
+    assert found(read(f"loss: (?P<loss>{group}){rest}", f"loss: {text}, lr 3\n")) == {
+        "loss": repr(float(text))
+    }
+
+
+@pytest.mark.parametrize(
+    ("regex", "text", "expected"),
+    [
+        (NAIVE, "loss: 1.0\nloss: nan\nloss: -inf\nloss: 1.5e+10", "1.0 nan -inf 15000000000.0"),
+        (NAIVE, "loss: 2.5.\nloss: information\nloss: \u22123", "2.5 -3.0"),
+        (NAIVE, "loss: 3\rloss: 2\r\nloss: \x1b[1;32m1\x1b[0m", "3.0 2.0 1.0"),
+        (NAIVE, b"\xff caf\xe9 loss: 3", "3.0"),
+        (NAIVE, "loss: 3".encode("utf-16"), "3.0"),
+        (NAIVE, "loss: 12,345.5\nloss: 1,000,000\nloss: 1_000", "12345.5 1000000.0 1000.0"),
+        (NAIVE, "loss: 0.5,0.7", "0.5"),
+        (r"^(?P<loss>\S+)$", "\ufeff3 \r\n2\r\n", "3.0 2.0"),
+        (r"loss.*?(?P<loss>[\d.]+)", "loss: NaN, lr: 0.1", "nan"),
+        (r"loss.*(?P<loss>\d+)", "loss: 31.25", "31.25"),
+        (r"loss-(?P<loss>\d+)", "loss-3", "3.0"),
+        (r"[(](?P<loss>(\d+)(?:\.\d+)?)\)", "(1) (inf)", "1.0 inf"),
+        (r"(?P<step>\d+),(?P<loss>[\d.]+)", "10,500\n11,0.5", "500.0 0.5"),
+        (r"loss=(?P<loss>\S+)", "loss=76.5%, loss=3;", "76.5 3.0"),
+    ],
+)
+def test_lines_as_programs_print_them(read, regex, text, expected):
+    assert found(read(regex, text)) == {"loss": expected}
+
+
+@pytest.mark.parametrize(
+    ("regex", "text", "cause"),
+    [
+        (NAIVE, "loss: 0,5", "two ways"),
+        (NAIVE, "loss: 1,234", "two ways"),
+        (NAIVE, "loss: 1.234,5", "two ways"),
+        (r"loss: (?P<loss>\S+)", "loss: None", "not a number"),
+        (r"loss: (?P<loss>\S+)", "loss: 1.5k", "not a number"),
+        (r"(?P<step>\S+) (?P<loss>\d)", "0.5 1", "not a whole number"),
+    ],
+)
+def test_what_cannot_be_read_truly_is_reported(read, regex, text, cause):
+    problem = read(regex, f"start\n{text}").problem
+    assert "0.log, line 2: " in problem
+    assert cause in problem
+
+
+def test_one_host_cannot_hide_another(read):
+    assert found(read(NAIVE, "loss: 9", "loss: 1")) == {"loss{log=host-0}": "9.0", "loss{log=host-1}": "1.0"}
+    assert found(read(NAIVE, "quiet", "loss: 1")) == {"loss": "1.0"}
+
+
+def test_a_longer_name_cannot_hide_the_one_that_was_meant(read):
+    assert found(read(NAIVE, "loss: 9, z_loss: 0")) == {"loss": "9.0", "loss{prefix=z_}": "0.0"}
+    assert found(read(NAIVE, "train/loss: 9")) == {"loss": "9.0"}
+
+
+def test_steps_and_optional_groups(read):
+    loss, accuracy = read(r"(?P<step>\d+): (?P<loss>\S+)( acc (?P<acc>\S+))?", "10: 3\n20: 2 acc 0.5").series
+    assert (loss.steps.tolist(), accuracy.steps.tolist()) == ([10, 20], [20])
+
+
+@pytest.mark.parametrize("edge", [PIECE - OVERLAP, PIECE, 2 * PIECE])
+def test_a_match_across_pieces_of_a_long_line_counts_once(read, edge):
+    for offset in range(edge - 16, edge + 2):
+        for after in ("", " " * PIECE):
+            assert found(read(NAIVE, " " * offset + "loss: 12.5e3" + after)) == {"loss": "12500.0"}
+
+
+def test_real_maxtext_diverging(read, shared):
+    log = (shared / "data/maxtext/diverged.log").read_bytes()
+    assert found(read(r"step: (?P<step>\d+),.* " + NAIVE, log)) == {"loss": "6.054 6.054 nan"}
