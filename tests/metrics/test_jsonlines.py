@@ -52,6 +52,14 @@ def test_xlml_rows_keep_their_dimensions(read):
     }
 
 
+def test_dimensions_that_look_the_same_are_one_series(read):
+    text = r"""
+        {"metrics": {"ms": 3}, "dimensions": {"model": "caf\u00e9 a", "batch": 8}}
+        {"metrics": {"ms ": 9}, "dimensions": {"model": " cafe\u0301\u00a0a ", "batch": 8.0}}
+    """
+    assert found(read(text)) == {"ms{batch=8,model=caf\u00e9 a}": [(0, 3), (1, 9)]}
+
+
 def test_two_runs_in_one_file_stay_apart(read):
     text = '{"loss": 9, "run_name": "a"}\n{"loss": 1, "run_name": "b"}'
     assert found(read(text)) == {"loss{run_name=a}": [(0, 9)], "loss{run_name=b}": [(0, 1)]}

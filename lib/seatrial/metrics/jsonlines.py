@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -62,7 +63,11 @@ def _number(value: Any) -> float | None:
 
 
 def _label(value: Any) -> str:
+    """One spelling for what looks the same, or a row would slip out of its series and past `where`."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    text = " ".join(unicodedata.normalize("NFC", text).split())
     return text.encode(errors="backslashreplace").decode()  # JSON allows lone surrogates; stores do not
 
 
