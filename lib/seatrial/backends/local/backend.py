@@ -23,7 +23,6 @@ from seatrial.spec.names import distinct_slug
 from seatrial.spec.workload import Workload
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
-POLL_SECONDS = 0.005
 # Far more than either takes, unless a supervisor is frozen.
 START_SECONDS, DELETE_SECONDS = 120, 30
 
@@ -48,7 +47,7 @@ class LocalBackend:
 
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
         folder = Folder(self._root / workload.name)
-        give_up = time.monotonic() + START_SECONDS
+        began = time.monotonic()
         launched: subprocess.Popen[bytes] | None = None
         with _explained(f"start {workload.name}"):
             # Nothing is awaited between taking the lock and handing it on, so a cancel cannot come between.
@@ -57,9 +56,9 @@ class LocalBackend:
                 with folder.try_lock() as lock:
                     if lock is not None and not folder.has_started():
                         launched = self._launch(workload, secrets, folder, lock)
-                await _pause(give_up)
+                await _pause(began, START_SECONDS)
             while launched and launched.poll() is None:
-                await _pause(give_up)
+                await _pause(began, START_SECONDS)
             if launched and launched.returncode:
                 why = folder.errors.read_text(errors="replace").splitlines() or ["it was killed"]
                 raise InfraError(f"the local supervisor did not start: {why[-1]}", "node_lost", retry=True)
@@ -74,16 +73,15 @@ class LocalBackend:
         if name in ("", "..") or Path(name).name != name:
             return  # no workload has such a name, and as a path it would lead out of the state folder
         folder = Folder(self._root / name)
-        give_up = time.monotonic() + DELETE_SECONDS
+        began = time.monotonic()
         with _explained(f"delete {name}"), suppress(FileNotFoundError), folder.ordered_to_end():
             while True:
                 with folder.try_lock() as lock:
                     if lock is not None:
-                        if folder.has_loose_ends():
-                            await asyncio.to_thread(folder.kill_strays)
+                        await asyncio.to_thread(folder.kill_strays)
                         folder.remove()
                         return
-                await _pause(give_up)
+                await _pause(began, DELETE_SECONDS)
 
     async def owned(self) -> list[Resource]:
         resources = []
@@ -132,10 +130,10 @@ def _inherited_env() -> dict[str, str]:
     return env | {"PATH": path, "PYTHONUNBUFFERED": "1"}
 
 
-async def _pause(give_up: float) -> None:
-    if time.monotonic() > give_up:
+async def _pause(began: float, limit: float) -> None:
+    if (waited := time.monotonic() - began) > limit:
         raise TimeoutError("its supervisor does not answer; look for supervisor.py in `ps`")
-    await asyncio.sleep(POLL_SECONDS)
+    await asyncio.sleep(min(0.2, 0.003 + waited / 10))
 
 
 @contextmanager

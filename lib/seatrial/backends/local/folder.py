@@ -58,19 +58,16 @@ class Folder:
         finally:
             os.close(pipe)
 
-    def has_loose_ends(self) -> bool:
-        """Whether a host started and nobody saw it out."""
-        if not self.has_started():
-            return False
-        started, *notes = self.journal.read_text().splitlines()
-        return sum(note.startswith("exit") for note in notes) < int(started.split()[-1])
-
     def kill_strays(self) -> None:
-        if sys.platform != "linux":
+        """Kill what is left of hosts that started and that nobody saw out."""
+        if not self.has_started():
+            return
+        started, *notes = self.journal.read_text().splitlines()
+        if sum(note.startswith(("exit", "gone")) for note in notes) == int(started.split()[-1]):
             return
         mark = os.fsencode(f"{MARK}={self.path}")
         for _ in range(100):  # again, for those that were forked meanwhile
-            if not [pid for pid in Path("/proc").iterdir() if pid.name.isdecimal() and _kill_if(pid, mark)]:
+            if not [process for process in Path("/proc").glob("[0-9]*") if _kill_if(process, mark)]:
                 return
 
     def remove(self) -> None:
@@ -101,6 +98,8 @@ def _flock(descriptor: int, kind: int) -> bool:
 
 
 def _kill_if(process: Path, mark: bytes) -> bool:
+    if sys.platform != "linux":
+        return False
     with suppress(OSError):
         # The open folder stands for this very process, whoever has its pid by the time of the signal.
         handle = os.open(process, os.O_RDONLY)

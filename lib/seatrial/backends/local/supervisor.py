@@ -77,7 +77,9 @@ class Keeper:
         at = time.time()
         self.job.note("ending", self.host)
         self.wind_down()
-        if self.reason != "abandoned":
+        if self.reason == "abandoned":
+            self.job.note("gone", self.host)
+        else:
             self.job.note("exit", self.host, at, self.code, phase, self.reason or "-")
         return FAILED if self.code or self.reason else PASSED
 
