@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.history import history, logs
+from seatrial.cli.metrics import metrics
 from seatrial.cli.plan import plan
 from seatrial.cli.run import demo, run
 from seatrial.cli.ui import ui
@@ -23,7 +24,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for position, command in enumerate([demo, run, plan, history, logs, ui]):
+for position, command in enumerate([demo, run, plan, metrics, history, logs, ui]):
     app.command(command, sort_key=position)
 
 

@@ -20,7 +20,10 @@ from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import Result
 
 Days = Annotated[
-    int, Parameter(validator=validators.Number(gte=1, lte=36_500), help="How many days to look back. Default: 14.")
+    int,
+    Parameter(
+        validator=validators.Number(gte=1, lte=36_500), help="How many days to look back. Default: 14."
+    ),
 ]
 
 

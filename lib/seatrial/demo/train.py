@@ -4,6 +4,7 @@ The model predicts a character from the few before it, through an embedding and 
 """
 
 import argparse
+import logging
 import os
 from pydoc_data.topics import topics
 
@@ -64,6 +65,7 @@ def train(learning_rate: float, folder: str) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # tensorboardX would remark on every NaN
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--learning-rate", type=float, required=True)
     train(parser.parse_args().learning_rate, os.environ["SEATRIAL_OUTPUT"] + "tensorboard")

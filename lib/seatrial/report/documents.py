@@ -1,5 +1,6 @@
 """Results as the JSON of `--json`. Every field here is a promise."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,6 @@ def _test(result: Result) -> dict[str, Any]:
     }
 
 
-def _number(value: float | None) -> float | None:
-    """JSON has no NaN or infinity."""
-    return value if value is not None and math.isfinite(value) else None
+def _number(value: float | None) -> float | str | None:
+    """JSON has no NaN or infinity, so they are the strings that result.json has too."""
+    return value if value is None or math.isfinite(value) else json.dumps(value)

@@ -1,0 +1,54 @@
+import datetime as dt
+
+import pytest
+
+from seatrial import Site, storage
+from tests.cli.helpers import strict_json
+from tests.report.helpers import result_of
+
+
+@pytest.fixture(autouse=True)
+def recorded(home, tmp_path):
+    history = Site(name="embedded").open_history()
+    now = dt.datetime.now(dt.UTC)
+    for days, id in [(30, "old"), (1, "[b]train"), (0, "[b]train"), (0, "eval")]:
+        output = f"{tmp_path}/[out]{days}{id}/"
+        for host in (0, 1):
+            storage.write(f"{output}logs/host-{host}.log", b"\x1b[31mday %d host %d\r\n\xff" % (days, host))
+        then = now - dt.timedelta(days)
+        where = {"output": output, "log": f"{output}logs/host-1.log"}
+        history.record(result_of(id, "failed", run_id=str(days), date=then.date(), ended_at=then, **where))
+    history.record(result_of("later", "skipped", suite="other", date=now.date(), ended_at=now))
+
+
+def test_history_is_filtered(seatrial):
+    def ids(*arguments):
+        return sorted(row["id"] for row in strict_json(seatrial("history", "--json", *arguments)[1]))
+
+    assert ids() == ["[b]train", "[b]train", "eval", "later"]
+    assert ids("other") == ["later"]
+    assert ids("--days", "31", "-k", "o*", "-k", "eval") == ["eval", "old"]
+    assert seatrial("history")[1].count("[b]train") == 2
+    assert seatrial("history", "-k", "none") == (0, "No results in the last 14 days.\n", "")
+
+
+def test_logs_prints_the_latest_run_as_text(seatrial):
+    assert seatrial("logs", "[b]train") == (0, "day 0 host 1\n\ufffd", "")
+    assert seatrial("logs", "*train", "--host", "0")[1] == "day 0 host 0\n\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["history", "sampel"], "did you mean 'sample'?"),
+        (["logs", "evl"], "did you mean 'eval'?"),
+        (["logs", "old"], "--days"),
+        (["logs", "*"], "matches 3 tests"),
+        (["logs", "later"], "has no log (skipped"),
+        (["logs", "eval", "--host", "7"], "choose from host-0, host-1"),
+    ],
+)
+def test_what_is_not_there_is_explained(seatrial, arguments, message):
+    status, out, err = seatrial(*arguments)
+    assert (status, out) == (2, "")
+    assert message in err

@@ -1,0 +1,60 @@
+from tests.cli.helpers import strict_json, write_suite
+
+CHAIN = """
+first = Test(name="[b]first", run="true", image="image:{date}", env={"N": str(steps), "D": "{date}"})
+yield first
+yield first.replace(name="second", needs=[first], secrets=["NOT_SET"])
+yield Test(name="third", run="true")
+"""
+
+
+def test_json_lists_the_selected_tests_as_written(seatrial, tmp_path, home):
+    write_suite(tmp_path, CHAIN, arguments="steps: int = 1")
+    status, out, _ = seatrial("plan", "sample", "-k", "sec*", "-p", "steps=7", "--json")
+    first, second = strict_json(out)
+    assert (status, first["id"]) == (0, "[b]first")
+    assert second == {
+        "suite": "sample",
+        "team": "team",
+        "cron": None,
+        "id": "second",
+        "target": "local",
+        "accelerator": None,
+        "replicas": 1,
+        "image": "image:{date}",
+        "timeout_minutes": 60,
+        "after": [],
+        "needs": ["[b]first"],
+        "env": {"N": "7", "D": "{date}"},
+        "secrets": ["NOT_SET"],
+        "run": "true",
+    }
+    assert not home.exists()
+
+
+def test_the_table_lists_every_suite(seatrial, tmp_path):
+    write_suite(tmp_path, CHAIN, arguments="steps: int = 1")
+    write_suite(tmp_path, 'yield Test(name="lone", run="echo {date}")', name="other")
+    status, out, err = seatrial("plan")
+    assert status == 0
+    assert "other: 1 test, team team, no schedule" in out
+    assert ["second", "local", "1", "1h00m", "[b]first"] in [line.split() for line in out.splitlines()]
+    assert "SEATRIAL_DATE" in err
+
+
+def test_manifests_are_filled_in(seatrial, tmp_path):
+    write_suite(tmp_path, CHAIN, arguments="steps: int = 1")
+    _, out, _ = seatrial(
+        "plan", "sample", "--manifests", "-k", "third", "-k", "*first", "-p", "date=2026-01-02"
+    )
+    assert list(strict_json(out)) == ["[b]first", "third"]
+    assert '"D": "2026-01-02"' in out
+
+
+def test_the_problems_of_all_suites_come_at_once(seatrial, tmp_path):
+    write_suite(tmp_path, 'yield Test(name="a", run="true", timeout=5)', name="one")
+    write_suite(tmp_path, 'yield Test(name="b", run="if")', name="two")
+    status, out, err = seatrial("plan", "--json")
+    assert (status, out) == (2, "")
+    assert "error: one: test 'a'" in err
+    assert "error: two: test 'b'" in err

@@ -1,0 +1,109 @@
+import os
+import signal
+import sqlite3
+from collections import Counter
+from contextlib import closing
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.cli.helpers import finish, processes_in, start, strict_json, write_suite
+from tests.helpers import wait_for
+
+
+def task_states(folder):
+    with closing(sqlite3.connect(folder / "home" / "prefect" / "prefect.db")) as database:
+        query = "select state_type from task_run where name like 'validate_metrics%'"
+        return Counter(state for (state,) in database.execute(query))
+
+
+def test_the_demo_is_green_on_a_first_start_that_it_shares_with_another_run(first_start):
+    demo = first_start["demo"]
+    assert demo["status"] == 0, demo
+    lines = demo["out"].splitlines()
+    assert [line.split()[:2] for line in lines[1:5]] == [
+        [phase, f"tiny-lm-{name}"] for name in ("pinned", "stable") for phase in ("running", "passed")
+    ]
+    assert lines[-2] == "demo: 2 passed"
+    assert lines[-1].endswith("seatrial ui")
+    assert "\x1b" not in demo["out"]
+    assert all(line.startswith("Setting up") for line in demo["err"].splitlines())
+
+
+def test_json_is_alone_on_stdout_though_the_suite_prints(first_start):
+    sample = first_start["sample"]
+    document = strict_json(sample["out"])
+    assert (sample["status"], document["suite"], document["passed"]) == (1, "sample", False)
+    assert [(test["id"], test["verdict"]) for test in document["tests"]] == [
+        ("[red]<a>", "failed"),
+        ("next", "skipped"),
+        ("fine", "passed"),
+    ]
+    assert "noise" in sample["err"]
+    assert "  | [/b] last words\n" in sample["err"]
+    assert "\x1b" not in sample["err"]
+
+
+def test_junit_is_written(first_start):
+    suite = ElementTree.parse(first_start["folder"] / "reports" / "junit.xml").find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["3", "1", "1"]
+
+
+def test_nothing_beyond_loopback_is_reached(first_start):
+    assert set((first_start["folder"] / "hosts").read_text().split()) - {"::1"} == {"127.0.0.1"}
+
+
+def test_the_server_keeps_the_last_task_and_is_gone_at_exit(first_start):
+    assert first_start["left"] == []
+    assert task_states(first_start["folder"]) == {"COMPLETED": 4}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_a_stopped_run_is_reported_and_leaves_no_process(migrated, number):
+    write_suite(
+        migrated,
+        f"""
+        yield Test(name="quick", run="true")
+        yield Test(name="long", run="cd '{migrated}'; touch started; sleep 600", after=["quick"])
+        yield Test(name="never", run="true", after=["long"])
+        """,
+    )
+    process = start(migrated, "run", "sample", "--json")
+    wait_for((migrated / "started").exists, "the workload")
+    os.killpg(process.pid, number)
+    ended = finish(process)
+    assert ended["status"] == 1, ended
+    assert [test["verdict"] for test in strict_json(ended["out"])["tests"]] == ["passed", *["cancelled"] * 2]
+    assert "Traceback" not in ended["err"]
+    assert processes_in(migrated) == []
+
+
+def test_bad_input_is_refused_without_waiting_for_the_server(tmp_path):
+    write_suite(tmp_path, 'yield Test(name="a", run="true", secrets=["ABSENT"], target="locl")')
+    (tmp_path / "home" / "prefect").mkdir(parents=True)
+    os.mkfifo(tmp_path / "home" / "prefect" / "migration.lock")  # so this server never gets ready
+    ended = finish(start(tmp_path, "run", "sample", "--json"))
+    assert (ended["status"], ended["out"]) == (2, "")
+    assert "ABSENT" in ended["err"]
+    assert "did you mean 'local'?" in ended["err"]
+    assert processes_in(tmp_path) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_hundred_tests_pass_five_times_running(tmp_path):
+    write_suite(tmp_path, 'yield from (Test(name=f"t{n}", run="true") for n in range(100))')
+    for _ in range(5):
+        ended = finish(start(tmp_path, "run", "sample", "--json"))
+        assert ended["status"] == 0, ended["err"]
+        assert [test["attempts"] for test in strict_json(ended["out"])["tests"]] == [1] * 100
+        assert "warning" not in ended["err"]
+    assert task_states(tmp_path) == {"COMPLETED": 500}
+
+
+def test_the_demo_really_diverges_when_asked(migrated):
+    ended = finish(start(migrated, "demo", "--diverge", "--json", SEATRIAL_SITE="never-loaded"))
+    pinned, stable = strict_json(ended["out"])["tests"]
+    assert (ended["status"], pinned["verdict"], stable["verdict"]) == (1, "passed", "failed")
+    assert 1 < pinned["metrics"]["learning/loss"] < 2.2
+    assert (stable["cause"], stable["metrics"]["learning/loss"]) == ("numerics", "NaN")

@@ -1,0 +1,96 @@
+import re
+import signal
+import socket
+
+import httpx
+import psutil
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+
+from seatrial.cli.server import RepeatWhileBusy
+from tests.cli.helpers import finish, processes_in, start, write_suite
+from tests.helpers import wait_for
+
+
+async def post_to_busy_server(failures, status, seconds):
+    bodies = []
+
+    async def write(request):
+        bodies.append(await request.body())
+        if len(bodies) <= failures:
+            raise RuntimeError("database is locked")
+        return Response("written")
+
+    async def pieces():
+        yield b"one "
+        yield b"two"
+
+    handlers = {Exception: lambda *_: Response("no", status)}
+    app = Starlette(routes=[Route("/", write, methods=["POST"])], exception_handlers=handlers)
+    transport = httpx.ASGITransport(RepeatWhileBusy(app, seconds), raise_app_exceptions=False)
+    async with httpx.AsyncClient(transport=transport) as client:
+        response = await client.post("http://127.0.0.1/", content=pieces())
+    return response.status_code, response.text, bodies
+
+
+async def test_a_busy_request_is_repeated_whole():
+    assert await post_to_busy_server(3, 503, seconds=200) == (200, "written", [b"one two"] * 4)
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(500, 200), (503, 0)])
+async def test_another_error_or_a_lasting_one_reaches_the_client(status, seconds):
+    assert await post_to_busy_server(3, status, seconds) == (status, "no", [b"one two"])
+
+
+def test_the_ui_shows_local_runs_serves_as_an_outside_server_and_dies_with_its_parent(migrated):
+    process = start(migrated, "ui", "--port", "0")
+    url = re.search(r"http://[\d.:]+\d", process.stdout.readline())[0]
+    [server] = psutil.Process(process.pid).children()
+    assert {c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+
+    other = migrated / "other"
+    write_suite(other, 'yield Test(name="outside", run="true")')
+    ended = finish(start(other, "run", "sample", PREFECT_API_URL=f"{url}/api", PREFECT_HOME=str(other)))
+    assert ended["status"] == 0, ended
+    assert not (other / "home" / "prefect").exists()
+
+    with httpx.Client(base_url=url, trust_env=False, follow_redirects=True, timeout=60) as client:
+        assert "<script" in client.get("/", headers={"accept": "text/html"}).text
+        assert client.get("/api/admin/settings").json()["server"]["analytics_enabled"] is False
+        names = {run["name"] for run in client.post("/api/flow_runs/filter").json()}
+    assert {"tiny-lm-pinned", "tiny-lm-stable", "outside"} <= names
+
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    wait_for(lambda: not processes_in(migrated), "the server to stop")
+
+
+def test_a_taken_port_is_refused(seatrial):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = seatrial("ui", "--port", str(taken.getsockname()[1]))
+    assert status == 2
+    assert "choose another with --port" in err
+
+
+def test_an_outside_server_that_is_down_is_named(tmp_path):
+    write_suite(tmp_path, 'yield Test(name="a", run="true")')
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/api"
+        ended = finish(start(tmp_path, "run", "sample", PREFECT_API_URL=url, PREFECT_HOME=str(tmp_path)))
+    assert ended["status"] == 2
+    assert f"no Prefect server answers at PREFECT_API_URL={url}" in ended["err"]
+
+
+@pytest.mark.slow
+def test_a_first_start_that_was_killed_halfway_does_no_harm(tmp_path):
+    write_suite(tmp_path, 'yield Test(name="a", run="true")')
+    process = start(tmp_path, "run", "sample")
+    journal = tmp_path / "home" / "prefect" / "prefect.db-wal"
+    wait_for(lambda: journal.exists() and journal.stat().st_size > 100_000, "the migrations")
+    process.kill()
+    finish(process)
+    wait_for(lambda: not processes_in(tmp_path), "the server to stop")
+    assert finish(start(tmp_path, "run", "sample"))["status"] == 0
