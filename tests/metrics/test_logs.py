@@ -50,6 +50,7 @@ def test_a_number_is_read_whole_whatever_the_group_takes(read, value, style, gro
         (NAIVE, b"\xff caf\xe9 loss: 3", "3.0"),
         (NAIVE, "loss: 3".encode("utf-16"), "3.0"),
         (NAIVE, "loss: 12,345.5\nloss: 1,000,000\nloss: 1_000", "12345.5 1000000.0 1000.0"),
+        (NAIVE, "loss:\u00a01\u00a0234.5", "1234.5"),
         (NAIVE, "loss: 0.5,0.7", "0.5"),
         (r"^(?P<loss>\S+)$", "\ufeff3 \r\n2\r\n", "3.0 2.0"),
         (r"loss.*?(?P<loss>[\d.]+)", "loss: NaN, lr: 0.1", "nan"),

@@ -25,6 +25,7 @@ _UNFORESEEN = rf"[-+]?{_NOT_FINITE}|[-+]?{_DIGITS}[eE][-+]?\d+|(?<![\w-])[-+]{_D
 _SYNTAX = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?P<(\w+)>|[()]", re.DOTALL)
 _PREFIX = re.compile(r"[A-Za-z][\w/.-]*$")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_HARD_SPACE = re.compile(r"(?<!\d)[\u00a0\u202f]|[\u00a0\u202f](?!\d)")  # between digits, it groups them
 _PUNCTUATION = " \t.,;:|%()[]{}'\""
 
 
@@ -72,7 +73,7 @@ def _matches(file: TextIO, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.M
     line, kept, start = 1, "", 0
     while (piece := file.readline(PIECE)) or kept:
         whole = piece.endswith("\n") or len(piece) < PIECE
-        text = _COLOUR.sub("", kept + piece.removesuffix("\n")).replace("\u2212", "-")
+        text = _plain(kept + piece.removesuffix("\n"))
         end = len(text) if whole else max(start, len(text) - OVERLAP)
         for match in pattern.finditer(text.rstrip() if whole else text, start):
             if match.start() >= end:
@@ -84,6 +85,12 @@ def _matches(file: TextIO, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.M
         else:
             start = min(end, _CONTEXT)
             kept = text[end - start :]
+
+
+def _plain(text: str) -> str:
+    """The line as it looks on a terminal."""
+    text = _COLOUR.sub("", text)
+    return text if text.isascii() else _HARD_SPACE.sub(" ", text).replace("\u2212", "-")
 
 
 def _value(match: re.Match[str], name: str) -> float:
