@@ -1,3 +1,5 @@
+import html
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -15,13 +17,15 @@ def test_the_summary_puts_the_worst_first():
 def test_a_long_table_keeps_the_failure_and_counts_the_rest():
     rows = results_table([*(result_of(f"t{n}") for n in range(4999)), result_of("last", "failed")])
     assert len(rows) == MAX_ROWS + 1
-    assert (rows[0]["test"], rows[-1]["test"]) == ("`last`", "4500 more")
+    assert (rows[0]["test"], rows[-1]["test"]) == ("last", "4500 more")
 
 
-@given(st.text("`*[]()<>!\\\n a&#;"))
+@given(st.text("`*[]()<>!\\\n a&#;_-1."))
 @example("``` ![x](y) <img src=x>\n# `")
 def test_markup_stays_text(words):
     [row] = results_table([result_of("t", headline=words)])
-    tokens = MarkdownIt().parseInline(row["headline"])[0].children
-    expected = [("code_inline", one_line(words))] if words.strip() else []
-    assert [(token.type, token.content) for token in tokens] == expected
+    line = html.escape(one_line(words))
+    assert MarkdownIt().render(row["headline"]) in (
+        line and f"<p>{line}</p>\n",
+        f"<p><code>{line}</code></p>\n",
+    )

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -24,7 +24,8 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for position, command in enumerate([demo, run, plan, metrics, history, logs, ui]):
+COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui]
+for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position)
 
 

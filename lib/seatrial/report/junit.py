@@ -18,7 +18,7 @@ def junit_xml(results: Sequence[Result]) -> bytes:
     suite.add_testcases([_case(result) for result in results])
     report = JUnitXml()
     report.add_testsuite(suite)
-    report.update_statistics()
+    report.update_statistics()  # type: ignore[no-untyped-call]
     file = BytesIO()
     report.write(file)
     return file.getvalue()

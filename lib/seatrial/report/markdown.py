@@ -1,4 +1,4 @@
-"""Results for Prefect's UI, which reads a table's cells as Markdown."""
+"""Results for Prefect's UI. One of its versions shows a table's cells as they are; another may read Markdown."""
 
 import re
 from collections import Counter
@@ -8,6 +8,7 @@ from seatrial.report import text
 from seatrial.spec.result import Result, Verdict
 
 MAX_ROWS = 500
+_MARKUP = re.compile(r"[`*<\[~&\\|@]|\b_|_\b|https?://|www\.|^[-+#>]|^\d+[.)]( |$)", re.IGNORECASE)
 _WORST_FIRST: tuple[Verdict, ...] = ("failed", "error", "cancelled", "skipped", "passed")
 
 
@@ -36,14 +37,14 @@ def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
         for result in ordered[:MAX_ROWS]
     ]
     if rest := ordered[MAX_ROWS:]:
-        more = {"test": f"{len(rest)} more", "headline": f"{summary(rest)}: see `seatrial history`"}
+        more = {"test": f"{len(rest)} more", "headline": f"{summary(rest)}: see seatrial history"}
         rows.append(dict.fromkeys(rows[0], "") | more)
     return rows
 
 
 def _literal(value: str) -> str:
-    """A code span: the one place where Markdown makes no link, image or HTML of its text."""
-    if not (line := text.one_line(value)):
-        return ""
+    """What could be markup goes in a code span, where Markdown makes no link, image or HTML of it."""
+    if not _MARKUP.search(line := text.one_line(value)):
+        return line
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"

@@ -17,7 +17,8 @@ COLOURS = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "y
 
 
 def verdict_line(result: Result) -> Text:
-    notes = ", ".join(filter(None, [text.duration(result.duration), result.cause, result.flaky and "flaky"]))
+    flaky = "flaky" if result.flaky else None
+    notes = ", ".join(filter(None, [text.duration(result.duration), result.cause, flaky]))
     return Text.assemble(
         (f"{result.verdict:<9} ", COLOURS[result.verdict]),
         (text.one_line(result.id), "bold"),
