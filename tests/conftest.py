@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ from hypothesis import settings
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "SEATRIAL_SITE"))]:
     del os.environ[name]
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", NO_GCE_CHECK="true")
+_prefect_home = tempfile.TemporaryDirectory(prefix="seatrial-tests-")
+os.environ.update(PREFECT_HOME=_prefect_home.name, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false")
+
+pytest_plugins = ["tests.prefect_server"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,9 +1,10 @@
 """What every backend does. Every call can be repeated, from any process."""
 
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
+
+from pydantic import BaseModel
 
 from seatrial.spec.events import Event
 from seatrial.spec.workload import Workload
@@ -11,13 +12,24 @@ from seatrial.spec.workload import Workload
 Request = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Resource:
-    """A workload as the provider knows it."""
+class Resource(BaseModel):
+    """A workload as the provider knows it. A backend keeps this, as JSON, on what it creates."""
 
     name: str
     run_id: str
+    suite: str
+    test_id: str
     expires_at: datetime
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        return cls(
+            name=workload.name,
+            run_id=workload.run_id,
+            suite=workload.suite,
+            test_id=workload.test.id,
+            expires_at=workload.expires_at,
+        )
 
 
 class Backend(Protocol):

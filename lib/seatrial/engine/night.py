@@ -133,6 +133,8 @@ async def _close_leftovers(run: Run) -> None:
 
 def _final_state(results: list[Result], trial: bool) -> State[Any]:
     message = f"{'Trial: ' if trial else ''}{summary(results)}"
+    if warned := sum(bool(result.warnings) for result in results):
+        message += f" ({warned} with warnings)"
     bad = sorted((r for r in results if not r.passed), key=lambda r: r.verdict not in ("failed", "error"))
     if bad:
         return Failed(message=f"{message}. {bad[0].id}: {bad[0].headline}")

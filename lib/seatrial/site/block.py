@@ -1,7 +1,9 @@
 """The `Site` block: the one place that says where things run and where results go."""
 
+import asyncio
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefect.blocks.core import Block
 from prefect.blocks.system import Secret
@@ -9,10 +11,14 @@ from pydantic import ConfigDict, Field
 
 from seatrial import storage
 from seatrial.backends.base import Backend
+from seatrial.backends.google import Google
 from seatrial.history.base import History
-from seatrial.spec.errors import BadInput
+from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.stores import SqliteHistory, Store
 from seatrial.spec.targets import Local, Target
+
+if TYPE_CHECKING:
+    from google.auth.credentials import Credentials
 
 # Masking anything shorter would garble logs, and the metrics that are read from them.
 MIN_SECRET_LENGTH = 4
@@ -28,6 +34,8 @@ class Site(Block):
         history: The store of results.
         targets: The places where tests run, by name.
         secrets: For each secret, the Secret block that holds it. Others come from the environment.
+        gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
+        endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
         retries: How often a test is tried again after a fault of the infrastructure.
     """
 
@@ -41,6 +49,8 @@ class Site(Block):
     history: Store = SqliteHistory()
     targets: dict[str, Target] = Field(default_factory=lambda: {"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
+    gcp_credentials: str | None = None
+    endpoints: dict[str, str] = Field(default_factory=dict)
     retries: int = Field(default=2, ge=0, le=10)
 
     @property
@@ -55,6 +65,25 @@ class Site(Block):
         from seatrial.backends.local.backend import LocalBackend
 
         return LocalBackend(self.name, storage.home() / "local")
+
+    def google(self) -> Google:
+        return Google(self._google_credentials, self.endpoints)
+
+    async def _google_credentials(self) -> "Credentials":
+        import google.auth
+
+        if self.gcp_credentials is None:
+            scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+            return (await asyncio.to_thread(google.auth.default, scopes))[0]
+        from prefect_gcp import GcpCredentials
+
+        try:
+            block = await GcpCredentials.aload(self.gcp_credentials)
+        except ValueError as error:
+            fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
+            raise InfraError(f"{error}; {fix}", "config") from error
+        credentials: Credentials = await asyncio.to_thread(block.get_credentials_from_service_account)
+        return credentials
 
     def open_history(self) -> History:
         from seatrial.history.sqlite import SqliteStore

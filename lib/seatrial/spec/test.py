@@ -4,7 +4,15 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
@@ -120,6 +128,12 @@ class Test(Spec):
     @classmethod
     def _owner(cls, fields: dict[str, Any]) -> str:
         return f"test {fields['name']!r}" if "name" in fields else "a test with no name"
+
+    def _salvage(self, fields: dict[str, Any], error: ValidationError) -> None:
+        # Without its accelerator it could pass for a duplicate of another test.
+        if any(problem["loc"] == ("accelerator",) for problem in error.errors()):
+            fields = {"id": f"{fields.get('name')}-{fields['accelerator']}"[:200]} | fields
+        super()._salvage(fields, error)
 
     @field_validator("run")
     @classmethod

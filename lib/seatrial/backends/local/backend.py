@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 
 from seatrial import storage
@@ -88,9 +87,7 @@ class LocalBackend:
         with _explained("list workloads"):
             for path in sorted(self._root.glob("*")):
                 with suppress(FileNotFoundError, NotADirectoryError):
-                    labels = json.loads(Folder(path).labels.read_bytes())
-                    expires_at = datetime.fromisoformat(labels["expires_at"])
-                    resources.append(Resource(path.name, labels["run_id"], expires_at))
+                    resources.append(Resource.model_validate_json(Folder(path).labels.read_bytes()))
         return resources
 
     async def close(self) -> None:
@@ -101,7 +98,7 @@ class LocalBackend:
     ) -> subprocess.Popen[bytes]:
         if not (bash := shutil.which("bash")):
             raise InfraError("the local target runs scripts with bash; put it on PATH", "config")
-        labels = {"run_id": workload.run_id, "expires_at": workload.expires_at.isoformat()}
+        labels = Resource.of(workload).model_dump(mode="json")
         storage.write(str(folder.labels), json.dumps(labels).encode())
         if not storage.is_url(workload.output):
             Path(workload.output).mkdir(parents=True, exist_ok=True)

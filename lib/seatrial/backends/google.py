@@ -1,0 +1,93 @@
+"""Calls to Google's REST APIs, with a token that is kept fresh and retries that end."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import httpx
+
+from seatrial.spec.errors import InfraError
+
+if TYPE_CHECKING:
+    from google.auth.credentials import Credentials
+
+PAUSES = (0.5, 1, 2, 4, 8)
+_PASSING = {408, 429, 500, 502, 503, 504}
+
+
+class GoogleError(InfraError):
+    """A reply that is not a success."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.status = response.status_code
+        try:
+            self.said = str(response.json()["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            self.said = response.text[:500]
+        passing = self.status in _PASSING
+        message = f"{response.request.method} {response.url.path} gave {self.status}: {self.said}"
+        super().__init__(message, "network" if passing else "config", retry=passing)
+
+
+class Google:
+    """Credentials are loaded when they are first needed."""
+
+    def __init__(
+        self, credentials: Callable[[], Awaitable["Credentials"]], endpoints: Mapping[str, str]
+    ) -> None:
+        self._load = credentials
+        self._endpoints = endpoints
+        self._credentials: Credentials | None = None
+        self._refreshing = asyncio.Lock()
+        self._client: httpx.AsyncClient | None = None
+
+    def url(self, host: str, path: str) -> str:
+        return f"{self._endpoints.get(host, f'https://{host}').rstrip('/')}/{path}"
+
+    async def token(self, refused: str | None = None) -> str:
+        """An access token that is valid now, and is not the one that a server has just refused."""
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from google.auth.transport.requests import Request
+
+        async with self._refreshing:
+            try:
+                credentials = self._credentials = self._credentials or await self._load()
+                if not credentials.valid or credentials.token == refused:
+                    await asyncio.to_thread(credentials.refresh, Request())
+            except GoogleAuthError as error:
+                if isinstance(error, TransportError) or error.retryable:
+                    raise InfraError(f"cannot get a Google token: {error}", retry=True) from error
+                fix = "name a GcpCredentials block in the site's gcp_credentials"
+                raise InfraError(f"no usable Google credentials: {error}; {fix}", "config") from error
+            return str(credentials.token)
+
+    async def call(self, method: str, host: str, path: str, **request: Any) -> dict[str, Any]:
+        """Repeats a request that got no answer or a passing error, so it must be safe to repeat."""
+        self._client = self._client or httpx.AsyncClient(timeout=30)
+        refused = None
+        for pause in (*PAUSES, None):
+            error: InfraError
+            token = await self.token(refused)
+            try:
+                headers = {"Authorization": f"Bearer {token}"}
+                response = await self._client.request(
+                    method, self.url(host, path), headers=headers, **request
+                )
+            except httpx.TransportError as trouble:
+                error = InfraError(f"{host} did not answer: {trouble!r}", retry=True)
+            else:
+                if response.is_success:
+                    return dict(response.json()) if response.content else {}
+                error = GoogleError(response)
+                if response.status_code == 401 and not refused:
+                    refused = token
+                elif not error.retry:
+                    break
+            if pause:
+                await asyncio.sleep(pause)
+        raise error
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
