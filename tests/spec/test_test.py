@@ -54,7 +54,7 @@ def test_a_refusal_names_the_test_and_the_fix_and_is_the_same_when_gathered(fiel
     with gathering_problems() as problems:
         salvaged = make(**fields)
     assert problems == [problem]
-    assert salvaged.id == "train"
+    assert salvaged.id == ("train-v5e-16" if "accelerator" in fields else "train")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from prefect import get_run_logger
 
 from seatrial import storage
-from seatrial.engine.plan import dated
+from seatrial.engine.images import image_for
 from seatrial.engine.record import Entry
 from seatrial.engine.run import Run
 from seatrial.spec.errors import BadInput, InfraError
@@ -26,6 +26,7 @@ async def current(run: Run, test: Test) -> Entry:
         return entry
     if entry and not entry.result and (entry.outcome or await _exists(run, entry.workload)):
         return entry
+    image = await image_for(run, test)
     workload = Workload(
         test=test,
         target=run.site.targets[test.target],
@@ -36,7 +37,7 @@ async def current(run: Run, test: Test) -> Entry:
         date=run.date,
         created_at=datetime.now(UTC),
         output_root=run.site.output_root,
-        image=dated(test.image, run.date),
+        image=image,
         needs=tuple([await _output_of(run, test, id) for id in test.needs]),
     )
     has_failed = bool(entry and (entry.has_failed or (entry.result and entry.result.verdict == "failed")))

@@ -1,56 +1,21 @@
 """Follow one workload to its end: keep its logs, its clocks, and a person informed."""
 
 import asyncio
-import time
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from prefect import get_run_logger
-
 from seatrial.engine.attempts import uninterrupted
 from seatrial.engine.clocks import Clocks
 from seatrial.engine.logs import LogKeeper
-from seatrial.engine.run import Run, on_progress, one_line
+from seatrial.engine.narrator import Narrator
+from seatrial.engine.run import Run
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Interrupted, Output, Started, Tick, Waiting
 from seatrial.spec.outcome import Outcome
-from seatrial.spec.result import Progress
 from seatrial.spec.workload import Workload
 
-# Prefect Cloud takes as few as 500 log lines a minute from a whole account.
-FIRST_LINE_SECONDS = 30
-LINE_SECONDS = 300
 REPLAY_TIME = timedelta(minutes=10)
-
-
-class Narrator:
-    """Tells the terminal everything, and Prefect a line now and then."""
-
-    def __init__(self, test_id: str) -> None:
-        self._id = test_id
-        self._logger = get_run_logger()
-        self._news: str | None = None
-        self._next_line = time.monotonic() + FIRST_LINE_SECONDS
-
-    def waiting(self, reason: str) -> None:
-        on_progress.get()(Progress(self._id, "waiting", one_line(reason)))
-        self._news = f"Waiting: {one_line(reason)}"
-
-    def running(self, output: bytes = b"") -> None:
-        if line := last_line(output[-2000:].decode(errors="replace")):
-            self._news = f"Running: {line}"
-        if line or not output:
-            on_progress.get()(Progress(self._id, "running", line))
-
-    def tick(self) -> None:
-        if self._news and time.monotonic() >= self._next_line:
-            self._logger.info("%s", self._news)
-            self._news, self._next_line = None, time.monotonic() + LINE_SECONDS
-
-
-def last_line(text: str) -> str:
-    return one_line("".join(text.rstrip().splitlines()[-1:]))
 
 
 async def follow(run: Run, workload: Workload) -> Outcome:
@@ -91,7 +56,7 @@ async def follow(run: Run, workload: Workload) -> Outcome:
         clocks.see(Interrupted(datetime.now(UTC), "network", message, retry=False))
     except BaseException:
         # Not awaited, so that the delete is not held up. The interpreter waits for the thread.
-        asyncio.get_running_loop().run_in_executor(None, logs.finish)
+        asyncio.get_running_loop().run_in_executor(None, logs.flush)
         raise
     trouble = await asyncio.to_thread(logs.finish)
     return clocks.outcome().model_copy(update={"logs": logs.urls, "log_trouble": trouble})

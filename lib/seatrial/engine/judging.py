@@ -6,8 +6,8 @@ from typing import Any
 
 from seatrial import storage
 from seatrial.engine.attempts import result_of
-from seatrial.engine.following import last_line
 from seatrial.engine.masking import Masker
+from seatrial.engine.narrator import last_line
 from seatrial.engine.run import Run
 from seatrial.judge.checks import check_all
 from seatrial.judge.measure import measure

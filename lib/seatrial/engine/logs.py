@@ -43,6 +43,8 @@ class LogKeeper:
         saved = json.loads(storage.read(self._checkpoint) or "{}")
         self.last_output = saved.get("last_output")
         for file in storage.find(glob.escape(self._folder)):
+            if not file.url.endswith(".log"):
+                continue
             name = file.url.rpartition("/")[2].removesuffix(".log")
             length, cursor = saved.get("logs", {}).get(name) or (0, None)
             self._logs[name] = _Log(length, file.size, cursor and (length, cursor))

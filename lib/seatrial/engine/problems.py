@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from cronsim import CronSim, CronSimError
 
+from seatrial.backends.registry import is_reference
 from seatrial.engine.definition import BUILT_IN, Definition
 from seatrial.site.block import Site
 from seatrial.spec.errors import suggest
@@ -58,6 +59,11 @@ def in_test(test: Test, site: Site) -> Iterator[str]:
 def _in_test(test: Test, site: Site) -> Iterator[str]:
     if test.target not in site.targets:
         yield f"site {site.name!r} has no target {test.target!r}; {suggest(test.target, site.targets)}"
+    else:
+        target = site.targets[test.target]
+        yield from getattr(target, "problems", lambda _: ())(test)
+        if target.kind == "gke" and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
+            yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"
     for field, script in (("setup", test.setup), ("run", test.run)):
         if script and (error := _syntax_error(script)):
             yield f"{field} fails `bash -n`: {error}; correct the script"

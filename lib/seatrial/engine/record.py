@@ -22,6 +22,7 @@ class Header(BaseModel):
     date: dt.date  # the same over all retries
     # A round ends when the run does, or is cancelled. A crash or an eviction only interrupts it.
     round: int = 1
+    images: dict[str, str] = {}  # each image, and the same with its digest
 
 
 class Entry(BaseModel):
@@ -41,6 +42,7 @@ class Record:
     def __init__(self, output_root: str, run_id: str) -> None:
         self._folder = f"{output_root}records/{run_id}/"
         self._entries: dict[str, Entry | None] = {}
+        self._saving = asyncio.Lock()
 
     async def open(self, date: dt.date) -> None:
         """The date counts only if the run is new."""
@@ -48,11 +50,19 @@ class Record:
             self.header = Header.model_validate_json(data)
         else:
             self.header = Header(date=date)
-            await self._write(f"{self._folder}run.json", self.header)
+            await self._save_header()
 
     async def end_round(self) -> None:
         self.header.round += 1
-        await self._write(f"{self._folder}run.json", self.header)
+        await self._save_header()
+
+    async def pin(self, image: str, pinned: str) -> None:
+        self.header.images[image] = pinned
+        await self._save_header()
+
+    async def _save_header(self) -> None:
+        async with self._saving:  # or an older version could land last
+            await self._write(f"{self._folder}run.json", self.header)
 
     async def entry(self, test_id: str) -> Entry | None:
         if test_id not in self._entries:

@@ -40,6 +40,7 @@ class Run:
     live: dict[str, Workload] = field(default_factory=dict)  # those that may hold hardware, by name
     warnings: dict[str, list[str]] = field(default_factory=dict)  # for each test's next result
     starting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STARTING_AT_ONCE))
+    pinning: dict[str, asyncio.Task[str | None]] = field(default_factory=dict)  # by image
     _backends: dict[str, Backend] = field(default_factory=dict)
     _comes_back: asyncio.Task[bool] | None = None
 

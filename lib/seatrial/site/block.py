@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prefect.blocks.core import Block
 from prefect.blocks.system import Secret
@@ -13,6 +14,7 @@ from seatrial import storage
 from seatrial.backends.base import Backend
 from seatrial.backends.google import Google
 from seatrial.history.base import History
+from seatrial.spec.base import Duration
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.stores import SqliteHistory, Store
 from seatrial.spec.targets import Local, Target
@@ -36,6 +38,7 @@ class Site(Block):
         secrets: For each secret, the Secret block that holds it. Others come from the environment.
         gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
         endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
+        image_timeout: How long to wait for a nightly image that is not pushed yet.
         retries: How often a test is tried again after a fault of the infrastructure.
     """
 
@@ -45,12 +48,13 @@ class Site(Block):
 
     name: str = Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")
     production: bool = False
-    output: str | None = None
+    output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
     history: Store = SqliteHistory()
     targets: dict[str, Target] = Field(default_factory=lambda: {"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
     gcp_credentials: str | None = None
     endpoints: dict[str, str] = Field(default_factory=dict)
+    image_timeout: Duration = timedelta(hours=2)
     retries: int = Field(default=2, ge=0, le=10)
 
     @property
@@ -67,22 +71,28 @@ class Site(Block):
         return LocalBackend(self.name, storage.home() / "local")
 
     def google(self) -> Google:
-        return Google(self._google_credentials, self.endpoints)
+        return Google(lambda: asyncio.to_thread(self._google_credentials), self.endpoints)
 
-    async def _google_credentials(self) -> "Credentials":
+    def gcs_options(self) -> dict[str, Any]:
+        try:
+            token = self._google_credentials()
+        except InfraError as error:
+            raise OSError(str(error)) from error
+        return {"token": token, "endpoint_url": self.endpoints.get("storage.googleapis.com")}
+
+    def _google_credentials(self) -> "Credentials":
         import google.auth
 
         if self.gcp_credentials is None:
-            scopes = ["https://www.googleapis.com/auth/cloud-platform"]
-            return (await asyncio.to_thread(google.auth.default, scopes))[0]
+            return google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])[0]
         from prefect_gcp import GcpCredentials
 
         try:
-            block = await GcpCredentials.aload(self.gcp_credentials)
+            block = GcpCredentials.load(self.gcp_credentials, _sync=True)
         except ValueError as error:
             fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
             raise InfraError(f"{error}; {fix}", "config") from error
-        credentials: Credentials = await asyncio.to_thread(block.get_credentials_from_service_account)
+        credentials: Credentials = block.get_credentials_from_service_account()
         return credentials
 
     def open_history(self) -> History:
@@ -91,6 +101,7 @@ class Site(Block):
         return SqliteStore(Path(self.history.path or storage.home() / "history.db").expanduser())
 
     async def load_secret(self, name: str) -> str:
+        value: object
         if name in self.secrets:
             block = self.secrets[name]
             try:

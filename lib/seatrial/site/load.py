@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from seatrial.site.block import Site
 from seatrial.site.python_files import import_file, invalid_fields
 from seatrial.spec.errors import BadInput
+from seatrial.storage import gcs
 
 EMBEDDED = "embedded"
 
@@ -23,7 +24,12 @@ def needs_server(ref: str | None) -> bool:
 
 async def load_site(ref: str | None) -> Site:
     """A .py file that defines `site`, or a saved block; by default $SEATRIAL_SITE, else the embedded site."""
-    chosen = _chosen(ref)
+    site = await _find(_chosen(ref))
+    gcs.configure(site.gcs_options)
+    return site
+
+
+async def _find(chosen: str | None) -> Site:
     if chosen is None:
         return Site(name=EMBEDDED)
     if chosen.endswith(".py"):

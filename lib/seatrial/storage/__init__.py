@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 from uuid import uuid4
 
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from seatrial.storage import gcs
 
 CHUNK_BYTES = 1 << 20
 
@@ -30,13 +33,22 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
-def _locate(url: str) -> tuple[AbstractFileSystem, str]:
-    return cast("tuple[AbstractFileSystem, str]", url_to_fs(url))
+@contextmanager
+def _filesystem(url: str) -> Iterator[AbstractFileSystem]:
+    """Whatever goes wrong inside is an OSError."""
+    if url.startswith("gs://"):
+        with gcs.as_os_errors():
+            yield gcs.filesystem()
+    elif is_url(url) and not url.startswith("file://"):
+        raise OSError(f"cannot reach {url}; use a local path or gs://")
+    else:
+        yield LocalFileSystem()
 
 
-def open_file(url: str) -> BinaryIO:
-    filesystem, path = _locate(url)
-    return cast("BinaryIO", filesystem.open(path, "rb"))
+@contextmanager
+def open_file(url: str) -> Iterator[BinaryIO]:
+    with _filesystem(url) as filesystem, filesystem.open(url, "rb") as file:
+        yield file
 
 
 def chunks(url: str) -> Iterator[bytes]:
@@ -47,53 +59,57 @@ def chunks(url: str) -> Iterator[bytes]:
 
 def read(url: str) -> bytes | None:
     """None if there is no such file."""
-    filesystem, path = _locate(url)
-    try:
-        return cast("bytes", filesystem.cat_file(path))
-    except FileNotFoundError:
-        return None
+    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+        return bytes(filesystem.cat_file(url))
+    return None
 
 
 def size(url: str) -> int:
     """0 if there is no such file."""
-    filesystem, path = _locate(url)
-    try:
-        return int(filesystem.size(path))
-    except FileNotFoundError:
-        return 0
+    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+        return int(filesystem.size(url))
+    return 0
 
 
 def tail(url: str, lines: int, max_bytes: int = 16_384) -> list[str]:
     if not (length := size(url)):
         return []
-    filesystem, path = _locate(url)
-    data: bytes = filesystem.cat_file(path, start=max(0, length - max_bytes), end=length)
+    with _filesystem(url) as filesystem:
+        data: bytes = filesystem.cat_file(url, start=max(0, length - max_bytes), end=length)
     return data.decode(errors="replace").rstrip().splitlines()[-lines:]
 
 
 def write(url: str, data: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
-    path = Path(url)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid4().hex}.tmp")
-    draft.write_bytes(data)
-    draft.replace(path)
+    with _filesystem(url) as filesystem:
+        if is_url(url):
+            filesystem.pipe_file(url, data)
+        else:
+            draft = Path(url).with_name(f".{uuid4().hex}.tmp")
+            append(str(draft), data)
+            draft.replace(url)
 
 
 def append(url: str, data: bytes) -> None:
-    path = Path(url)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        file.write(data)
+    with _filesystem(url):
+        if is_url(url):
+            gcs.append(url, data)
+        else:
+            Path(url).parent.mkdir(parents=True, exist_ok=True)
+            with Path(url).open("ab") as file:
+                file.write(data)
 
 
 def find(pattern: str) -> list[File]:
     """The files that match a glob, and all files inside the folders that match it, in name order."""
-    filesystem, path = _locate(pattern)
     found: dict[str, dict[str, Any]] = {}
-    for name, info in filesystem.glob(path, detail=True).items():
-        found |= filesystem.find(name, detail=True) if info["type"] == "directory" else {name: info}
+    with _filesystem(pattern) as filesystem:
+        for name, info in filesystem.glob(pattern, detail=True).items():
+            found |= filesystem.find(name, detail=True) if info["type"] == "directory" else {name: info}
     return [
-        File(name, info["size"], datetime.fromtimestamp(info["mtime"], UTC))
+        File(f"gs://{name}", info["size"], info["mtime"])
+        if pattern.startswith("gs://")
+        else File(name, info["size"], datetime.fromtimestamp(info["mtime"], UTC))
         for name, info in sorted(found.items())
+        if not name.endswith("/")  # TensorFlow marks a folder with an empty object
     ]

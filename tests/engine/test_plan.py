@@ -1,0 +1,131 @@
+import asyncio
+import itertools
+from datetime import date
+
+import pytest
+
+from seatrial import BadInput, Site, Test, Threshold, suite
+from seatrial.engine.discover import find_suites
+from seatrial.engine.plan import make_plan, prepare
+
+SITE = Site(name="testing")
+
+
+def plan(function, settings=None, **parameters):
+    flow = suite(team="testing", name="sample", **settings or {})(function)
+    return make_plan(flow.definition, SITE, parameters)
+
+
+def problems(function, settings=None, **parameters):
+    with pytest.raises(BadInput) as raised:
+        plan(function, settings, **parameters)
+    return raised.value.problems
+
+
+def chain(steps: int = 10):
+    yield Test(name="build", run="true", image="a")
+    yield Test(name="pinned", run="true", image="a", needs=["build"], env={"STEPS": steps})
+    yield Test(name="stable", run="true", image="b", after=["pinned"])
+
+
+def test_all_problems_come_at_once(monkeypatch):
+    monkeypatch.delenv("NO_SUCH", raising=False)
+
+    @suite(team="testing", cron="61 * * * *")
+    def broken():
+        yield Test(name="twin", run="true")
+        yield Test(name="twin", run="true")
+        yield Test(name="hen", run="true", after=["egg"])
+        yield Test(name="egg", run="true", needs=["hen"])
+        yield Test(name="typo", run="true", imge="x")
+        yield Test(name="lost", run="true", target="locl")
+        yield Test(name="chip", run="true", accelerator="v4-9")
+        yield Test(name="locked", run="true", secrets=["NO_SUCH"])
+        yield Test(name="tuple", run=("a", "b"))
+        yield Test(name="number", run="true", timeout=90)
+        yield Test(name="syntax", run="if true; then")
+        yield Test(name="orphan", run="true", after=["twim"])
+        yield Test(name="blind", run="true", checks=[Threshold("loss", at_most=1)])
+        yield Test(name="vague", run="true", env={"FROM": "{needs}"})
+
+    with pytest.raises(BadInput) as raised:
+        asyncio.run(prepare(broken.definition, SITE, {}))
+    expected = [
+        ("bad cron", "0 4 * * *"),
+        ("'twin'", "duplicate id"),
+        ("hen → egg", "remove one"),
+        ("'typo'", "did you mean 'image'?"),
+        ("'lost'", "did you mean 'local'?"),
+        ("'chip'", "did you mean 'v4-8'?"),
+        ("'locked'", "export it"),
+        ("'tuple'", "join"),
+        ("'number'", "timedelta(minutes=90)"),
+        ("'syntax'", "bash -n"),
+        ("'orphan'", "did you mean 'twin'?"),
+        ("'blind'", "add metrics="),
+        ("'vague'", "$SEATRIAL_NEEDS"),
+    ]
+    for words in expected:
+        assert any(all(word in problem for word in words) for problem in raised.value.problems), words
+    assert len(raised.value.problems) == len(expected)
+
+
+def test_plan_loads_no_secret():
+    assert plan(lambda: [Test(name="locked", run="true", secrets=["NO_SUCH"])]).tests
+
+
+def test_no_tests_and_too_many():
+    assert "no tests" in problems(lambda: [])[0]
+    assert "over 5,000" in problems(lambda: (Test(name=f"t{n}", run="true") for n in itertools.count()))[0]
+
+
+@pytest.mark.parametrize("cron", ["0 0 30 2 *", "daily", "* * * * * *", ""])
+def test_bad_crons(cron):
+    assert "bad cron" in problems(chain, {"cron": cron})[0]
+
+
+def test_only_brings_in_needs_and_not_after():
+    assert [test.id for test in plan(chain, only=["pin*"]).tests] == ["build", "pinned"]
+    assert [(test.id, test.after) for test in plan(chain, only="stable").tests] == [("stable", ())]
+    assert "did you mean '*tab*'?" in problems(chain, only=["pinned", "tab"])[0]
+
+
+def test_a_changed_parameter_or_image_makes_a_trial():
+    assert not plan(chain, steps="10", date="2026-01-02", only=["build"]).trial
+    assert plan(chain, date="2026-01-02").date == date(2026, 1, 2)
+    changed = plan(chain, steps="3")
+    assert (changed.trial, changed.tests[1].env) == (True, {"STEPS": "3"})
+    replaced = plan(chain, only=["pinned"], image="c")
+    assert (replaced.trial, {test.image for test in replaced.tests}) == (True, {"c"})
+
+
+def test_bad_parameters():
+    assert "these tests have: a, b" in problems(chain, image="c")[0]
+    assert "valid integer" in problems(chain, steps="many")[0]
+    assert "did you mean 'steps'?" in problems(chain, step="1")[0]
+    assert "built-in" in problems(lambda image="a": chain())[0]
+    assert "-p path=" in problems(lambda path: chain())[0]
+
+
+def test_a_bare_placeholder_in_a_script_is_warned_of():
+    [warning] = plan(lambda: [Test(name="t", run="date=1; echo {date} ${date}; echo ${output:-}")]).warnings
+    assert "$SEATRIAL_DATE" in warning
+
+
+def test_the_flow_shows_its_own_and_the_built_in_parameters():
+    schema = suite(team="testing")(chain).parameters
+    assert list(schema.properties) == ["steps", "only", "date", "image", "site"]
+    assert (schema.properties["steps"]["type"], schema.required) == ("integer", [])
+
+
+def test_suites_are_found_by_name_in_spite_of_a_broken_neighbour(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flows/team").mkdir(parents=True)
+    source = "\ufefffrom seatrial import suite\r\n@suite(team='t')\r\ndef nightly(): yield\r\n"
+    (tmp_path / "flows/team/good.py").write_text(source)
+    with pytest.raises(BadInput, match="did you mean 'nightly'"):
+        find_suites("nighty")
+    (tmp_path / "flows/team/bad.py").write_text("x = 1\nundefined\n")
+    assert [found.name for found in find_suites("nightly")] == ["nightly"]
+    with pytest.raises(BadInput, match=r"bad\.py:2: NameError"):
+        find_suites(None)

@@ -1,0 +1,50 @@
+import asyncio
+
+import pytest
+from prefect.blocks.system import Secret
+from prefect.client.schemas.actions import BlockDocumentUpdate
+
+from seatrial import BadInput, GkeCluster, Local, Site
+from seatrial.site.load import load_site
+
+
+def test_a_saved_site_loads_as_it_was(prefect):
+    cluster = GkeCluster(project="some-project", location="us-east5", name="c")
+    site = Site(name="saved", targets={"here": Local(), "there": cluster}, output="gs://bucket/out")
+    site.save("saved", overwrite=True)
+    loaded = asyncio.run(load_site("saved"))
+    assert (loaded.targets, loaded.output_root) == (site.targets, "gs://bucket/out/")
+
+
+def test_a_bad_edit_in_the_ui_is_refused_on_load(prefect):
+    id = Site(name="edited").save("edited", overwrite=True)
+    prefect.update_block_document(id, BlockDocumentUpdate(data={"targets": {"local": {"kind": "lokal"}}}))
+    with pytest.raises(BadInput, match=r"site 'edited': targets\.local.*edit the block"):
+        asyncio.run(load_site("edited"))
+    with pytest.raises(BadInput, match="no site block 'absent'"):
+        asyncio.run(load_site("absent"))
+
+
+def test_secrets_come_from_blocks_or_the_environment(prefect, monkeypatch):
+    Secret(value="from-a-block").save("held", overwrite=True)
+    monkeypatch.setenv("PLAIN", "from-the-environment")
+    monkeypatch.setenv("SHORT", "1")
+    site = Site(name="any", secrets={"HELD": "held", "LOST": "lost"})
+    assert [asyncio.run(site.load_secret(name)) for name in ("HELD", "PLAIN")] == [
+        "from-a-block",
+        "from-the-environment",
+    ]
+    for name, message in {"LOST": "create the Secret block 'lost'", "SHORT": "4 characters"}.items():
+        with pytest.raises(BadInput, match=message):
+            asyncio.run(site.load_secret(name))
+
+
+def test_a_site_file_with_a_mistake(tmp_path):
+    file = tmp_path / "prod.py"
+    file.write_text("from seatrial import Site\nsite = Site(name='prod', ouput='x', output='s3://bucket')\n")
+    with pytest.raises(BadInput) as raised:
+        asyncio.run(load_site(str(file)))
+    assert [problem.split(": ")[:2] for problem in raised.value.problems] == [
+        [f"{file}:2", "output"],
+        [f"{file}:2", "ouput"],
+    ]
