@@ -17,6 +17,7 @@ from pydantic import (
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
 from seatrial.spec.checks import Check
+from seatrial.spec.options import Options
 from seatrial.spec.sources import FileSource, Source
 
 # Linux refuses one argument or variable of over 128 KiB.
@@ -90,6 +91,7 @@ class Test(Spec):
     group: Label | None = None
     owner: Label | None = None
     dimensions: dict[str, str] = Field(default_factory=dict)
+    options: Options | None = None
 
     _placeholders: ClassVar[dict[str, Any]] = {"name": "unnamed", "run": "false"}
 

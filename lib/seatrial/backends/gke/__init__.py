@@ -1,0 +1,1 @@
+"""Workloads on GKE clusters, through the Kubernetes API."""

@@ -1,0 +1,17 @@
+"""The marks by which a workload's objects are found and read."""
+
+# Labels on the JobSet or Job, its Service and Secret, and every pod.
+SITE = "seatrial.dev/site"
+WORKLOAD = "seatrial.dev/workload"
+NODE_POOL = "seatrial.dev/node-pool"  # only if the target scales one
+
+# An annotation on the JobSet or Job: a `Resource`, as JSON.
+RESOURCE = "seatrial.dev/resource"
+
+# A container's termination message, if it was `setup` that failed.
+SETUP_FAILED = "setup"
+
+QUEUE = "kueue.x-k8s.io/queue-name"
+REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
+JOB_INDEX = "jobset.sigs.k8s.io/job-index"
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"

@@ -1,0 +1,118 @@
+"""The JobSet or Job, and the objects that it owns."""
+
+import math
+
+from seatrial.backends.base import Request, Resource
+from seatrial.backends.gke.manifests import labels, pathways
+from seatrial.backends.gke.manifests.container import Json
+from seatrial.backends.gke.manifests.gpus import gpu_pod
+from seatrial.backends.gke.manifests.pods import POOL, cpu_pod, our_labels, tpu_pod
+from seatrial.backends.gke.manifests.shape import PATHWAYS_HEAD, SLICE_JOB, Shape
+from seatrial.spec.workload import Workload
+
+# A finished workload holds no hardware, and a flow that comes back within this time finds its verdict.
+TTL_SECONDS = 12 * 3600
+_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+# What MaxText exits with to ask for a restart, and deaths by a signal.
+_RESTARTABLE = [42, *range(127, 256)]
+_PODS = {"tpu": tpu_pod, "gpu": gpu_pod, "cpu": cpu_pod}
+
+
+def render(workload: Workload) -> list[Request]:
+    """The JobSet or Job, then what it is to own: a Job's Service, and a Secret whose values are empty."""
+    shape = Shape.of(workload)
+    owner, *owned = [_jobset(shape)] if shape.cluster.jobset else [_plain_job(shape), _service(shape)]
+    owner["spec"]["ttlSecondsAfterFinished"] = TTL_SECONDS
+    owner["metadata"].setdefault("annotations", {})[labels.RESOURCE] = Resource.of(workload).model_dump_json()
+    if shape.cluster.queue:
+        owner["metadata"]["labels"][labels.QUEUE] = shape.cluster.queue
+    if workload.test.secrets:
+        keys = dict.fromkeys(workload.test.secrets, "")
+        owned.append(_object(shape, "v1", "Secret", type="Opaque", stringData=keys))
+    return [owner, *owned]
+
+
+def _object(shape: Shape, version: str, kind: str, **fields: object) -> Request:
+    metadata = {
+        "name": shape.workload.name,
+        "namespace": shape.cluster.namespace,
+        "labels": our_labels(shape),
+    }
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
+
+
+def _plain_job(shape: Shape) -> Request:
+    return _object(shape, "batch/v1", "Job", spec=_test_job(shape))
+
+
+def _service(shape: Shape) -> Request:
+    selector = {labels.WORKLOAD: shape.workload.name}
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    return _object(shape, "v1", "Service", spec=spec)
+
+
+def _jobset(shape: Shape) -> Request:
+    final = ["PodFailurePolicy", "DeadlineExceeded"]
+    spec: Json = {
+        "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+        "successPolicy": {"operator": "All"},
+        "failurePolicy": {
+            "maxRestarts": shape.options.max_restarts or 0,
+            "rules": [{"name": "final", "action": "FailJobSet", "onJobFailureReasons": final}],
+        },
+    }
+    jobset = _object(shape, "jobset.x-k8s.io/v1alpha2", "JobSet", spec=spec)
+    if shape.options.pathways:
+        spec["replicatedJobs"] = _pathways_jobs(shape)
+        spec["startupPolicy"] = {"startupPolicyOrder": "InOrder"}
+        spec["successPolicy"]["targetReplicatedJobs"] = [PATHWAYS_HEAD]
+    else:
+        spec["replicatedJobs"] = [_replicated(SLICE_JOB, shape.jobs, _test_job(shape))]
+        if shape.hardware.kind != "gpu":
+            jobset["metadata"]["annotations"] = {_EXCLUSIVE: POOL}
+    return jobset
+
+
+def _pathways_jobs(shape: Shape) -> list[Json]:
+    head = _job(shape, 1, pathways.head_pod(shape)) | _failure_policy(shape)
+    workers = _job(shape, shape.pods_per_job, pathways.worker_pod(shape))
+    workers["backoffLimit"] = 4 * shape.pods_per_job
+    return [
+        _replicated(PATHWAYS_HEAD, 1, head, exclusive="kubernetes.io/hostname"),
+        _replicated(pathways.WORKER, shape.jobs, workers, exclusive=POOL),
+    ]
+
+
+def _replicated(name: str, replicas: int, job: Json, exclusive: str | None = None) -> Json:
+    metadata = {"metadata": {"annotations": {_EXCLUSIVE: exclusive}}} if exclusive else {}
+    return {"name": name, "replicas": replicas, "template": metadata | {"spec": job}}
+
+
+def _test_job(shape: Shape) -> Json:
+    return _job(shape, shape.pods_per_job, _PODS[shape.hardware.kind](shape)) | _failure_policy(shape)
+
+
+def _job(shape: Shape, pods: int, template: Json) -> Json:
+    # This deadline also counts the time that pods are pending, so it must allow for the queue's clock too.
+    life = shape.workload.expires_at - shape.workload.created_at
+    return {
+        "completionMode": "Indexed",
+        "parallelism": pods,
+        "completions": pods,
+        "backoffLimit": 0,
+        "activeDeadlineSeconds": math.ceil(life.total_seconds()),
+        "template": template,
+    }
+
+
+def _failure_policy(shape: Shape) -> Json:
+    if not shape.options.max_restarts:
+        return {}
+    rules = [
+        {
+            "action": "FailJob",
+            "onExitCodes": {"containerName": name, "operator": "NotIn", "values": _RESTARTABLE},
+        }
+        for name in shape.containers
+    ]
+    return {"podFailurePolicy": {"rules": rules}}

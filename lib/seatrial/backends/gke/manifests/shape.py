@@ -1,0 +1,77 @@
+"""How a workload divides into Jobs, pods and hosts. A host is one container that runs the test's scripts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from seatrial.backends.gke.manifests import labels
+from seatrial.spec.accelerators import Accelerator
+from seatrial.spec.errors import BadInput
+from seatrial.spec.options import GkeOptions
+from seatrial.spec.targets import GkeCluster
+from seatrial.spec.workload import Workload
+
+SLICE_JOB = "slice-job"
+PATHWAYS_HEAD = "pathways-head"
+
+
+@dataclass(frozen=True)
+class Shape:
+    workload: Workload
+    cluster: GkeCluster
+    hardware: Accelerator
+    options: GkeOptions
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        cluster, test = workload.target, workload.test
+        assert isinstance(cluster, GkeCluster)
+        if problems := list(cluster.problems(test)):
+            raise BadInput(*(f"test {test.id!r}: {problem}" for problem in problems))
+        assert test.hardware
+        return cls(workload, cluster, test.hardware, cluster.options_for(test))
+
+    @property
+    def jobs(self) -> int:
+        return 1 if self.hardware.kind == "gpu" else self.workload.test.replicas
+
+    @property
+    def pods_per_job(self) -> int:
+        return self.workload.test.replicas if self.hardware.kind == "gpu" else self.hardware.hosts
+
+    @property
+    def containers(self) -> list[str]:
+        """The test's own, in one pod, under the names that xpk's users know."""
+        if self.hardware.kind == "gpu":
+            return ["gpu-image"]
+        split = self.hardware.family in ("tpu7", "tpu7x") and self.hardware.chips_per_host > 1
+        return ["jax-tpu-1", "jax-tpu-2"] if split and not self.options.pathways else ["jax-tpu"]
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.options.pathways else self.jobs * self.pods_per_job * len(self.containers)
+
+    @property
+    def topology(self) -> str | None:
+        return self.options.topology or self.hardware.topology
+
+    @property
+    def first_pod(self) -> str:
+        """Its address in the cluster's DNS."""
+        name, job = self.workload.name, PATHWAYS_HEAD if self.options.pathways else SLICE_JOB
+        return f"{name}-{job}-0-0.{name}" if self.cluster.jobset else f"{name}-0.{name}"
+
+
+def host_count(workload: Workload) -> int:
+    """The containers that must exit 0."""
+    return Shape.of(workload).hosts
+
+
+def hosts_of(workload: Workload, pod: Mapping[str, Any]) -> dict[str, int]:
+    """The host index of each of the test's own containers in a pod, which is as the API's JSON has it."""
+    shape = Shape.of(workload)
+    marks = (pod["metadata"].get("labels") or {}) | (pod["metadata"].get("annotations") or {})
+    if shape.options.pathways and marks.get(labels.REPLICATED_JOB) != PATHWAYS_HEAD:
+        return {}
+    index = int(marks.get(labels.JOB_INDEX, 0)) * shape.pods_per_job + int(marks[labels.COMPLETION_INDEX])
+    return {name: index * len(shape.containers) + n for n, name in enumerate(shape.containers)}
