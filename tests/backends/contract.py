@@ -76,7 +76,9 @@ class Gate:
         self.wait = f"until [ -e {shlex.quote(str(path))} ]; do sleep 0.02; done"
 
 
-class BackendContract:
+class BackendFixtures:
+    """For a backend's own tests, too."""
+
     @pytest.fixture
     def make_backend(self):
         """A function from a site's name to a new backend. All of them reach the same provider."""
@@ -147,6 +149,8 @@ class BackendContract:
     def gate(self, tmp_path):
         return Gate(tmp_path / "gate")
 
+
+class BackendContract(BackendFixtures):
     async def test_a_pass_is_told_in_order(self, run):
         events = await run("echo out; echo err >&2; printf unfinished")
         [started], [exit] = only(Started, events), only(HostExit, events)

@@ -67,12 +67,16 @@ class Google:
         refused = None
         for pause in (*PAUSES, None):
             error: InfraError
-            token = await self.token(refused)
             try:
+                token = await self.token(refused)
                 headers = {"Authorization": f"Bearer {token}"}
                 response = await self._client.request(
                     method, self.url(host, path), headers=headers, **request
                 )
+            except InfraError as trouble:
+                if not trouble.retry:
+                    raise
+                error = trouble
             except httpx.TransportError as trouble:
                 error = InfraError(f"{host} did not answer: {trouble!r}", retry=True)
             else:

@@ -14,6 +14,7 @@ from seatrial import storage
 from seatrial.backends.base import Backend
 from seatrial.backends.google import Google
 from seatrial.history.base import History
+from seatrial.site.backends import backend_for
 from seatrial.spec.base import Duration
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.stores import SqliteHistory, Store
@@ -50,7 +51,7 @@ class Site(Block):
     production: bool = False
     output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
     history: Store = SqliteHistory()
-    targets: dict[str, Target] = Field(default_factory=lambda: {"local": Local()})
+    targets: dict[str, Target] = Field(default={"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
     gcp_credentials: str | None = None
     endpoints: dict[str, str] = Field(default_factory=dict)
@@ -66,9 +67,8 @@ class Site(Block):
 
     def backend(self, target: str | Target) -> Backend:
         """A new backend for a target, or for its name. It connects when it is first used."""
-        from seatrial.backends.local.backend import LocalBackend
-
-        return LocalBackend(self.name, storage.home() / "local")
+        target = self.targets[target] if isinstance(target, str) else target
+        return backend_for(self.name, target, self.google)
 
     def google(self) -> Google:
         return Google(lambda: asyncio.to_thread(self._google_credentials), self.endpoints)

@@ -1,0 +1,144 @@
+"""Requests to one namespace of a cluster, with retries that end."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from seatrial.backends.gke.access import Access
+from seatrial.spec.errors import InfraError
+
+Json = dict[str, Any]
+
+PAUSES = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
+REQUEST_SECONDS = 20.0
+_PASSING = {408, 429, 500, 502, 503, 504}
+_GROUPS = {
+    "JobSet": "apis/jobset.x-k8s.io/v1alpha2",
+    "Job": "apis/batch/v1",
+    "Workload": "apis/kueue.x-k8s.io/v1beta1",
+}
+_FIXES = {401: "; check the target's credentials", 403: "; see the permissions in docs/gke-failures.md"}
+
+
+class KubeError(InfraError):
+    """A reply that is not a success."""
+
+    def __init__(self, cluster: str, response: httpx.Response) -> None:
+        self.status = response.status_code
+        try:
+            said = str(response.json()["message"])
+        except (ValueError, KeyError, TypeError):
+            said = response.text.strip()
+        wait = response.headers.get("Retry-After", "")
+        self.wait = min(int(wait), 30) if wait.isdecimal() else 0
+        passing = self.status in _PASSING
+        asked = f"{response.request.method} {response.url.path.split('/namespaces/')[-1]}"
+        message = (
+            f"cluster {cluster} answered {asked} with {self.status}: {said}{_FIXES.get(self.status, '')}"
+        )
+        super().__init__(message, "network" if passing else "config", retry=passing)
+
+
+class Kube:
+    def __init__(self, cluster: str, namespace: str, connect: Callable[[], Awaitable[Access]]) -> None:
+        self.cluster = cluster
+        self._namespace = namespace
+        self._connect = connect
+        self._connecting = asyncio.Lock()
+        self._access: Access | None = None
+        self._client: httpx.AsyncClient | None = None
+        # httpx's pool does work for each waiting request on every change, so they wait here.
+        self._turn = asyncio.Semaphore(16)
+
+    def path(self, kind: str, *rest: str) -> str:
+        group = _GROUPS.get(kind, "api/v1")
+        return "/".join([group, "namespaces", self._namespace, f"{kind.lower()}s", *rest])
+
+    async def call(self, method: str, path: str, **request: Any) -> Json:
+        """Repeats a request that got no answer or a passing error, so it must be safe to repeat."""
+        return dict((await patiently(lambda: self.send(method, path, **request))).json())
+
+    async def list(self, kind: str, selector: str) -> list[Json]:
+        found = await self.call("GET", self.path(kind), params={"labelSelector": selector})
+        return list(found["items"] or [])
+
+    async def send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        """One try."""
+        access = await self._accessed()
+        client = self._client = self._client or _client(access, REQUEST_SECONDS)
+        async with self._turn, self._exchange(client, method, path, request) as response:
+            await response.aread()
+            return response
+
+    @asynccontextmanager
+    async def stream(self, path: str, params: Json, silence: float) -> AsyncIterator[httpx.Response]:
+        """One try, on a connection of its own, so that no number of streams holds up a request."""
+        async with (
+            _client(await self._accessed(), silence) as client,
+            self._exchange(client, "GET", path, {"params": params}) as response,
+        ):
+            yield response
+
+    @asynccontextmanager
+    async def _exchange(
+        self, client: httpx.AsyncClient, method: str, path: str, request: Json
+    ) -> AsyncIterator[httpx.Response]:
+        access, header = await self._accessed(), None
+        extensions = {"sni_hostname": access.tls_name} if access.tls_name else {}
+        try:
+            for is_last in (False, True):
+                header = await access.authorization(header)
+                headers = {"Authorization": header} if header else {}
+                async with client.stream(
+                    method, f"{access.server}/{path}", headers=headers, extensions=extensions, **request
+                ) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    await response.aread()
+                    if response.status_code != 401 or is_last:
+                        raise KubeError(self.cluster, response)
+        except (httpx.RequestError, ssl.SSLError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                message = f"cluster {self.cluster} is not trusted: {error}; check its CA certificate"
+                raise InfraError(message, "config") from error
+            why = f"{type(error).__name__} {error}".strip()
+            raise InfraError(f"cluster {self.cluster} did not answer: {why}", retry=True) from error
+
+    async def _accessed(self) -> Access:
+        async with self._connecting:
+            try:
+                self._access = self._access or await self._connect()
+            except OSError as error:
+                message = f"cannot load the certificates of cluster {self.cluster}: {error}"
+                raise InfraError(message, "config") from error
+            return self._access
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
+
+
+async def patiently(attempt: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+    for pause in PAUSES:
+        try:
+            return await attempt()
+        except InfraError as error:
+            if not error.retry:
+                raise
+            await asyncio.sleep(max(pause, error.wait if isinstance(error, KubeError) else 0))
+    return await attempt()
+
+
+def status_of(error: InfraError) -> int | None:
+    return error.status if isinstance(error, KubeError) else None
+
+
+def _client(access: Access, silence: float) -> httpx.AsyncClient:
+    timeout = httpx.Timeout(REQUEST_SECONDS, read=silence)
+    return httpx.AsyncClient(verify=access.tls, proxy=access.proxy, timeout=timeout)

@@ -1,0 +1,173 @@
+"""The GKE target: a workload is a JobSet or a Job, which owns all else that it needs."""
+
+import asyncio
+import base64
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import suppress
+
+import httpx
+from pydantic import ValidationError
+
+from seatrial.backends.base import Request, Resource
+from seatrial.backends.gke import manifests
+from seatrial.backends.gke.access import Access
+from seatrial.backends.gke.api import Json, Kube, patiently, status_of
+from seatrial.backends.gke.manifests import labels
+from seatrial.backends.gke.pool import Pool
+from seatrial.backends.gke.sighting import Sighting, condition
+from seatrial.backends.gke.story import Story
+from seatrial.backends.gke.watch import Watch
+from seatrial.backends.google import Google
+from seatrial.spec.errors import InfraError
+from seatrial.spec.events import Event
+from seatrial.spec.names import slug
+from seatrial.spec.targets import GkeCluster
+from seatrial.spec.workload import Workload
+
+
+class GkeBackend:
+    def __init__(
+        self, site: str, cluster: GkeCluster, connect: Callable[[], Awaitable[Access]], google: Google
+    ) -> None:
+        self._site, self._cluster, self._google = site, cluster, google
+        self._kind = "JobSet" if cluster.jobset else "Job"
+        self._kube = Kube(cluster.name, cluster.namespace, connect)
+        self._watch = Watch(self._kube, site, self._kind, queued=bool(cluster.queue))
+        self._pool = cluster.node_pool and Pool(cluster, cluster.node_pool, google, self._pool_is_needed)
+        self._in_flight: dict[asyncio.Task[httpx.Response], str] = {}
+
+    def render(self, workload: Workload) -> list[Request]:
+        return manifests.render(workload)
+
+    async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
+        wanted, *parts = self.render(workload)
+        owner = await self._create(wanted)
+        owner = owner or await self._kube.call("GET", self._kube.path(self._kind, workload.name))
+        if "deletionTimestamp" in owner["metadata"]:
+            raise InfraError(f"workload {workload.name} is being deleted", "preempted", retry=True)
+        reference = {key: wanted[key] for key in ("apiVersion", "kind")}
+        reference |= {"name": workload.name, "uid": owner["metadata"]["uid"]}
+        for part in parts:
+            part["metadata"]["ownerReferences"] = [reference]
+            if part["kind"] == "Secret":
+                await self._create_secret(part, secrets)
+            else:
+                await self._create(part)
+        if self._pool and _is_live(owner):
+            await self._pool.grow()
+
+    async def _create(self, body: Json) -> Json | None:
+        """Gives nothing if it exists, as it does when the reply to an earlier try was lost."""
+        path = self._kube.path(body["kind"])
+
+        def attempt() -> Awaitable[httpx.Response]:
+            # A request that was sent cannot be called back, so a delete must be able to wait for it.
+            task = asyncio.create_task(
+                self._kube.send("POST", path, json=body, params={"fieldValidation": "Strict"})
+            )
+            self._in_flight[task] = body["metadata"]["name"]
+            task.add_done_callback(
+                lambda _: (self._in_flight.pop(task), task.cancelled() or task.exception())
+            )
+            return asyncio.shield(task)
+
+        try:
+            return dict((await patiently(attempt)).json())
+        except InfraError as error:
+            if status_of(error) == 409:
+                return None
+            if status_of(error) == 404 and body["kind"] == "JobSet":
+                fix = "check the namespace, and install JobSet or give the target jobset=False"
+                raise InfraError(f"{error}; {fix}", "config") from error
+            raise
+
+    async def _create_secret(self, blank: Json, secrets: Mapping[str, str]) -> None:
+        values = {name: secrets[name] for name in blank.pop("stringData")}
+        data = {name: base64.b64encode(value.encode()).decode() for name, value in values.items()}
+        try:
+            await self._create(blank | {"data": data})
+        except InfraError as error:
+            # A webhook may quote what it refuses.
+            message, cause, retry = str(error), error.cause, error.retry
+            quoted = [
+                json.dumps(v, ensure_ascii=plain)[1:-1] for v in values.values() for plain in (True, False)
+            ]
+            for form in sorted({*values.values(), *data.values(), *quoted}, key=len, reverse=True):
+                message = message.replace(form, "***")
+        else:
+            return
+        raise InfraError(message, cause, retry)  # out here, it has no context that holds the request
+
+    def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
+        sighting = Sighting(workload.name, self._kind, queued=bool(self._cluster.queue))
+        want_nodes = self._pool.remind if self._pool else lambda: None
+        return Story(self._kube, self._watch, sighting, workload, cursors, want_nodes).events()
+
+    async def delete(self, name: str) -> None:
+        if slug(name, 63) != name:
+            return  # no workload has such a name, and an empty one would mean all of them
+        creating = [task for task, created in self._in_flight.items() if created == name]
+        await self._delete(name)
+        if creating:
+            await asyncio.wait(creating)
+            await self._delete(name)
+        if self._pool:
+            await self._pool.release()
+
+    async def _delete(self, name: str) -> None:
+        try:
+            path = self._kube.path(self._kind, name)
+            await self._kube.call("DELETE", path, params={"propagationPolicy": "Background"})
+        except InfraError as error:
+            if status_of(error) != 404:
+                raise
+
+    async def owned(self) -> list[Resource]:
+        resources = []
+        for owner in await self._kube.list(self._kind, f"{labels.SITE}={self._site}"):
+            # One without our annotation is not of our making.
+            with suppress(KeyError, ValidationError):
+                resource = Resource.model_validate_json(owner["metadata"]["annotations"][labels.RESOURCE])
+                if (
+                    "deletionTimestamp" not in owner["metadata"]
+                    and resource.name == owner["metadata"]["name"]
+                ):
+                    resources.append(resource)
+        return resources
+
+    async def tidy(self) -> list[str]:
+        """Scale the node pool to zero if no workload needs it. Says what was done."""
+        pool = self._cluster.node_pool
+        if pool and self._pool and await self._pool.shrink():
+            return [f"set node pool {pool.name} of cluster {self._cluster.name} to 0 nodes"]
+        return []
+
+    async def _pool_is_needed(self) -> bool:
+        assert self._cluster.node_pool
+        selector = f"{labels.SITE}={self._site},{labels.NODE_POOL}={self._cluster.node_pool.name}"
+        # Another of the site's targets may use the pool for the other kind.
+        for kind in ("JobSet", "Job"):
+            try:
+                found = await self._kube.list(kind, selector)
+            except InfraError as error:
+                if kind == self._kind or status_of(error) not in (403, 404):
+                    raise
+            else:
+                if any(_is_live(o) and not o["metadata"].get("ownerReferences") for o in found):
+                    return True
+        return False
+
+    async def close(self) -> None:
+        await self._watch.close()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
+        if self._pool:
+            await self._pool.close()
+        await self._kube.close()
+        await self._google.close()
+
+
+def _is_live(owner: Json) -> bool:
+    return not (
+        "deletionTimestamp" in owner["metadata"] or condition(owner, "Completed", "Complete", "Failed")
+    )

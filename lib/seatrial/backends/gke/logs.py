@@ -1,0 +1,138 @@
+"""Read one container's log to its end, across any number of connections."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+
+from seatrial.backends.gke.api import REQUEST_SECONDS, Json, Kube, status_of
+from seatrial.backends.gke.lines import Lines
+from seatrial.backends.gke.sighting import Seen
+from seatrial.backends.gke.watch import Watch
+from seatrial.spec.errors import InfraError
+from seatrial.spec.events import Output
+
+# A quiet connection cannot be told from a dead one, so it is opened again after this long.
+QUIET_SECONDS = 30.0
+# With nothing new for this long, all that was written has come.
+IDLE_SECONDS = 0.25
+# How long to try for the end of a log while the cluster answers: one that is needed, and any other.
+NEEDED_SECONDS, OTHER_SECONDS = 60.0, 3.0
+_CLOSED = "closed"
+
+
+class Log:
+    def __init__(
+        self,
+        kube: Kube,
+        watch: Watch,
+        pod: Seen,
+        container: str,
+        name: str,
+        cursor: str | None,
+        quiet: float,
+        emit: Callable[[Output], Awaitable[None]],
+    ) -> None:
+        self._kube, self._watch, self._emit, self._quiet = kube, watch, emit, quiet
+        self._pod, self._container, self._name = pod, container, name
+        self._restarts = pod.containers[container].get("restartCount", 0)
+        self.lost = "it was out of reach" if cursor == _CLOSED else None  # why its end could not be read
+        self._lines = Lines(None if self.lost else cursor)
+        self._connected = False
+        self._idle_since: float | None = None
+        self._reported: datetime | None = None
+        self._ending = asyncio.Event()
+        self._patience = OTHER_SECONDS
+        self._read: asyncio.Timeout | None = None
+        self.task = asyncio.create_task(self._follow())
+
+    def reported_until(self, now: datetime) -> datetime | None:
+        """The time up to which all of it has been given out, if that is known."""
+        if self.task.done() or (self._idle_since and time.monotonic() - self._idle_since > IDLE_SECONDS):
+            return now
+        return self._reported if self._connected else None
+
+    def finish(self, needed: bool) -> None:
+        """Read what there is by now, and end."""
+        if not self._ending.is_set():
+            self._ending.set()
+            self._patience = NEEDED_SECONDS if needed else OTHER_SECONDS
+            if self._read and not self._read.expired():
+                self._read.reschedule(asyncio.get_running_loop().time() + self._silence(following=True))
+
+    def _silence(self, following: bool) -> float:
+        if not following:
+            return min(self._patience, REQUEST_SECONDS)
+        if not self._ending.is_set():
+            return self._quiet
+        # A pod that is on its way out may be gone before a second request, so this one gets more time.
+        return 1 if self._pod.leaving else IDLE_SECONDS
+
+    async def _follow(self) -> None:
+        pause, failing_since = 0.05, None
+        while not self.lost:
+            is_last, before, began = self._ending.is_set(), self._lines.cursor, time.monotonic()
+            if self._pod.containers.get(self._container, {}).get("restartCount", 0) != self._restarts:
+                return  # the same request would now give the next container's log
+            try:
+                await self._request(following=not is_last)
+                if is_last:
+                    return
+            except InfraError as error:
+                status = status_of(error)
+                if status == 403 and self._watch.fresh and pause > 1:
+                    raise
+                if is_last:
+                    if not failing_since or self._lines.cursor != before or not self._watch.fresh:
+                        failing_since = began
+                    is_needed = self._patience == NEEDED_SECONDS
+                    if status == 404 or not is_needed or time.monotonic() - failing_since > self._patience:
+                        await self._give_up(str(error), say=is_needed)
+                        return
+            pause = (
+                0.05 if self._lines.cursor != before or time.monotonic() - began > 5 else min(pause * 2, 5)
+            )
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await (asyncio.Event() if is_last else self._ending).wait()
+
+    async def _request(self, following: bool) -> None:
+        params: Json = {"container": self._container, "timestamps": "true", "follow": following}
+        if since := self._lines.since:
+            params["sinceTime"] = since
+        self._lines.restart()
+        path, clock = self._kube.path("Pod", self._pod.name, "log"), asyncio.get_running_loop().time
+        try:
+            async with (
+                asyncio.timeout(self._silence(following)) as self._read,
+                self._kube.stream(path, params, silence=2 * QUIET_SECONDS) as response,
+            ):
+                self._connected, self._idle_since = True, time.monotonic()
+                async for chunk in response.aiter_bytes():
+                    self._idle_since = None
+                    if data := self._lines.feed(chunk):
+                        await self._give(Output(self._lines.at, self._name, data, self._lines.cursor))
+                    self._idle_since = time.monotonic()
+                    self._read.reschedule(clock() + self._silence(following))
+        except TimeoutError:
+            raise InfraError("its node did not answer", retry=True) from None
+        finally:
+            self._connected, self._idle_since, self._read = False, None, None
+        if self._lines.complaint:
+            raise InfraError(f"its node said: {self._lines.complaint}", retry=True)
+
+    async def _give(self, output: Output) -> None:
+        """A slow consumer holds the connection back, and that is not silence."""
+        read, self._read = self._read, None
+        assert read
+        if not read.expired():
+            read.reschedule(None)
+        await self._emit(output)
+        self._read, self._reported = read, output.at
+
+    async def _give_up(self, why: str, say: bool) -> None:
+        self.lost = why
+        if say:
+            note = self._lines.note(f"[seatrial: the rest of this log could not be read: {why}]\n".encode())
+            await self._emit(Output(self._lines.at, self._name, note, _CLOSED))

@@ -1,0 +1,110 @@
+"""Keep a node pool at its size while a workload needs it, and at zero otherwise.
+
+No lock spans processes. A workload is created before its pool is scaled up, whoever scales down looks again
+afterwards, and a workload whose pods find no node asks again.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from seatrial.backends.gke.access import GKE_API, cluster_path
+from seatrial.backends.gke.api import Json
+from seatrial.backends.gke.watch import stop
+from seatrial.backends.google import Google, GoogleError
+from seatrial.spec.errors import InfraError
+from seatrial.spec.targets import GkeCluster, NodePool
+
+POLL_SECONDS = 5.0
+OPERATION_SECONDS = 30 * 60.0
+# How long a delete waits for GKE to take its request, and how often a waiting workload repeats its own.
+DELETE_SECONDS, AGAIN_SECONDS = 5.0, 60.0
+
+
+class Pool:
+    def __init__(
+        self, cluster: GkeCluster, pool: NodePool, google: Google, needed: Callable[[], Awaitable[bool]]
+    ) -> None:
+        self._cluster, self._pool, self._google, self._needed = cluster, pool, google, needed
+        self._growing = asyncio.Lock()
+        self._asked_at = self._grown_from = -AGAIN_SECONDS
+        self._reminders: list[asyncio.Task[None]] = []
+        self._shrinking: set[asyncio.Task[bool]] = set()
+
+    async def grow(self) -> None:
+        wanted_at = time.monotonic()
+        async with self._growing:
+            if self._grown_from > wanted_at:
+                return  # another workload's request came after ours existed
+            self._asked_at = began = time.monotonic()
+            while (operation := await self._resize(self._pool.size, began)) is None:
+                await asyncio.sleep(POLL_SECONDS)
+            await self._finish(operation, began)
+            self._grown_from = began
+
+    def remind(self) -> None:
+        """Another process may have scaled it down just as our workload was created."""
+        self._reminders = [task for task in self._reminders if not task.done()]
+        if not self._reminders and time.monotonic() - self._asked_at > AGAIN_SECONDS:
+            self._reminders.append(asyncio.create_task(self._grow_again()))
+
+    async def _grow_again(self) -> None:
+        try:
+            await self.grow()
+        except InfraError as error:
+            logging.getLogger("seatrial").warning("%s", error)
+
+    async def release(self) -> None:
+        """If GKE is busy with another operation, this goes on in the background until `close`."""
+        task = asyncio.create_task(self.shrink())
+        self._shrinking.add(task)
+        await asyncio.wait([task], timeout=DELETE_SECONDS)
+        if task.done():
+            self._shrinking.discard(task)
+            task.result()
+
+    async def shrink(self) -> bool:
+        began = time.monotonic()
+        while not await self._needed():
+            await stop(self._reminders)
+            if await self._resize(0, began) is not None:
+                if not await self._needed():
+                    return True
+                while await self._needed() and await self._resize(self._pool.size, began) is None:
+                    await asyncio.sleep(POLL_SECONDS)
+            else:
+                await asyncio.sleep(POLL_SECONDS)
+        return False
+
+    async def _resize(self, size: int, began: float) -> Json | None:
+        """Gives the operation, or nothing if the cluster is busy with another."""
+        path = f"{cluster_path(self._cluster)}/nodePools/{self._pool.name}:setSize"
+        try:
+            return await self._google.call("POST", GKE_API, path, json={"nodeCount": size})
+        except GoogleError as error:
+            is_busy = error.status in (400, 409) and "operation" in error.said.lower()
+            if is_busy and time.monotonic() - began < OPERATION_SECONDS:
+                return None
+            message = f"cannot scale node pool {self._pool.name} to {size}: {error.said}"
+            raise InfraError(message, error.cause, error.retry) from error
+
+    async def _finish(self, operation: Json, began: float) -> None:
+        path = f"v1/projects/{self._cluster.project}/locations/{self._cluster.location}/operations"
+        failed = f"node pool {self._pool.name} did not reach {self._pool.size} nodes"
+        while operation.get("status") != "DONE":
+            if (waited := time.monotonic() - began) > OPERATION_SECONDS:
+                raise InfraError(f"{failed} in {OPERATION_SECONDS / 60:.2g} min", "capacity", retry=True)
+            await asyncio.sleep(min(POLL_SECONDS, 0.1 + waited / 4))
+            operation = await self._google.call("GET", GKE_API, f"{path}/{operation['name']}")
+        if error := operation.get("error"):
+            raise InfraError(f"{failed}: {error.get('message')}", "capacity", retry=True)
+
+    async def close(self) -> None:
+        await stop(self._reminders)
+        tasks, self._shrinking = self._shrinking, set()
+        for result in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(result, Exception):
+                logging.getLogger("seatrial").warning(
+                    "node pool %s may still be up: %s", self._pool.name, result
+                )

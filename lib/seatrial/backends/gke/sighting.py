@@ -1,0 +1,147 @@
+"""All that has been seen of one workload's objects, including those that are gone."""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from seatrial.backends.gke.api import Json, Kube, status_of
+from seatrial.backends.gke.manifests import labels
+from seatrial.spec.errors import InfraError
+
+ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
+KUEUE_OWNER = "kueue.x-k8s.io/job-uid"
+
+
+def when(stamp: str) -> datetime:
+    return datetime.fromisoformat(stamp)
+
+
+def condition(body: Json, *types: str) -> Json:
+    """The first of these that holds, or nothing."""
+    holding = {c["type"]: c for c in conditions(body) if c["status"] == "True"}
+    return next((holding[type] for type in types if type in holding), {})
+
+
+def conditions(body: Json) -> list[Json]:
+    return list(body.get("status", {}).get("conditions") or [])
+
+
+def words(status: Json) -> str:
+    return ": ".join(filter(None, [status.get("reason"), status.get("message")]))
+
+
+@dataclass
+class Seen:
+    """An object as it last was."""
+
+    body: Json
+    gone: bool = False
+    # Times are in whole seconds, so the order in which things were first seen settles a tie.
+    noticed: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def uid(self) -> str:
+        return str(self.body["metadata"]["uid"])
+
+    @property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+    @property
+    def status(self) -> Json:
+        return self.body.get("status") or {}
+
+    @property
+    def created_at(self) -> datetime:
+        return when(self.body["metadata"]["creationTimestamp"])
+
+    @property
+    def attempt(self) -> int:
+        return int((self.body["metadata"].get("labels") or {}).get(ATTEMPT, 0))
+
+    @property
+    def leaving(self) -> bool:
+        return self.gone or "deletionTimestamp" in self.body["metadata"]
+
+    @property
+    def containers(self) -> dict[str, Json]:
+        lists = ("initContainerStatuses", "containerStatuses")
+        return {status["name"]: status for key in lists for status in self.status.get(key) or []}
+
+    def state(self, container: str, state: str) -> Json:
+        return self.containers.get(container, {}).get("state", {}).get(state) or {}
+
+
+class Sighting:
+    def __init__(self, name: str, kind: str, queued: bool) -> None:
+        self.name = name
+        self._kind = kind
+        self._queued = queued
+        self._objects: dict[str, dict[str, Seen]] = {k: {} for k in (kind, "Job", "Pod", "Workload")}
+        self._step = 0
+        self.doubtful = True  # a change may have been missed
+        self.changed = asyncio.Event()
+        # These two are kept until the story has used them, since Kueue may admit again at once.
+        self.suspended = False
+        self.eviction: Json = {}
+
+    @property
+    def owner(self) -> Seen | None:
+        return next(iter(self._objects[self._kind].values()), None)
+
+    def all(self, kind: str) -> list[Seen]:
+        return list(self._objects[kind].values())
+
+    def see(self, kind: str, body: Json, gone: bool = False) -> None:
+        self._step += 1
+        self._keep(kind, body, gone)
+
+    def _keep(self, kind: str, body: Json, gone: bool = False) -> None:
+        body["metadata"].pop("managedFields", None)
+        seen = self._objects[kind].setdefault(body["metadata"]["uid"], Seen(body))
+        if int(body["metadata"]["resourceVersion"]) >= int(seen.body["metadata"]["resourceVersion"]):
+            seen.body = body
+            if kind == self._kind and body["spec"].get("suspend"):
+                self.suspended = True
+            elif kind == "Workload":
+                self.eviction = condition(body, "Evicted") or self.eviction
+        seen.gone |= gone
+        self._notice(seen)
+        self.changed.set()
+
+    def _notice(self, seen: Seen) -> None:
+        facts = {f"exit {name}": seen.state(name, "terminated") for name in seen.containers}
+        happened = facts | {"leaving": seen.leaving, "disrupted": condition(seen.body, "DisruptionTarget")}
+        for fact in filter(happened.get, happened):
+            seen.noticed.setdefault(fact, self._step)
+
+    async def refresh(self, kube: Kube) -> None:
+        """Ask the server itself. Effects are read before their causes, so none comes without its cause."""
+        self.doubtful = False
+        known = {kind: set(objects) for kind, objects in self._objects.items()}
+        ours = f"{labels.WORKLOAD}={self.name}"
+        try:
+            found = {"Pod": await kube.list("Pod", ours)}
+            if self._kind == "JobSet":
+                found["Job"] = await kube.list("Job", f"jobset.sigs.k8s.io/jobset-name={self.name}")
+            owners = found[self._kind] = await kube.list(self._kind, ours)
+            if owners and self._queued:
+                found["Workload"] = await _in_kueue(kube, owners[0])
+        except InfraError:
+            self.doubtful = True
+            raise
+        self._step += 1
+        for kind, bodies in found.items():
+            for body in bodies:
+                self._keep(kind, body)
+            for uid in known[kind] - {body["metadata"]["uid"] for body in bodies}:
+                self._keep(kind, self._objects[kind][uid].body, gone=True)
+
+
+async def _in_kueue(kube: Kube, owner: Json) -> list[Json]:
+    try:
+        return await kube.list("Workload", f"{KUEUE_OWNER}={owner['metadata']['uid']}")
+    except InfraError as error:
+        if status_of(error) in (403, 404):
+            return []  # it only gives reasons
+        raise

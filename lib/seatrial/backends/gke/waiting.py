@@ -1,0 +1,99 @@
+"""Why a workload has not started, and whether it ever will."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from seatrial.backends.gke.api import Json
+from seatrial.backends.gke.sighting import Seen, Sighting, condition, conditions, words
+from seatrial.spec.errors import Cause
+
+# How long a sign of trouble must last. The second is for a registry that is busy or out of reach, since
+# the last error stays on show during the whole of a pull that works.
+GRACE_SECONDS, PASSING_SECONDS = 30.0, 600.0
+_PASSING = re.compile(
+    r"timeout|timed out|\bEOF\b|connection re|QPS|too ?many ?requests|\b(429|50[0234]) [A-Z]|context canceled",
+    re.IGNORECASE,
+)
+_NEVER_FITS = re.compile(
+    r"maximum capacity|unavailable in ClusterQueue|match node affinity|untolerated taint"
+)
+_BUSY = re.compile(r"insufficient unused quota|topology|preempt", re.IGNORECASE)
+_NEVER_CREATED = re.compile(r"not found|no PriorityClass|is invalid|violates PodSecurity|must specify")
+_BAD_NAME = ("InvalidImageName", "ErrImageNeverPull")
+_NOT_PULLED = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "SignatureValidationFailed")
+_NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """It is fatal if one with its key is still there after `grace` seconds."""
+
+    key: str
+    cause: Cause
+    message: str
+    grace: float
+    vague: bool = False  # an earlier message under this key says more
+
+
+def obstacles(sighting: Sighting, pods: list[Seen], refusal: str) -> Iterator[Obstacle]:
+    for queued in sighting.all("Workload"):
+        yield from _in_queue(queued)
+    if _NEVER_CREATED.search(refusal):
+        yield Obstacle("pods", "config", f"its pods are refused: {refusal}", GRACE_SECONDS / 2)
+    for pod in pods:
+        has_begun = any(c["state"].keys() - {"waiting"} for c in pod.status.get("containerStatuses") or [])
+        for name, status in pod.containers.items():
+            waiting = pod.state(name, "waiting")
+            reason, key = waiting.get("reason"), f"{pod.uid}/{name}"
+            if reason in _BAD_NAME + _NOT_PULLED:
+                grace = PASSING_SECONDS if _PASSING.search(words(waiting)) else GRACE_SECONDS
+                message = f"cannot pull {status.get('image')}: {words(waiting)}"
+                grace *= reason not in _BAD_NAME
+                yield Obstacle(key, "image", message, grace, vague=reason == "ImagePullBackOff")
+            elif reason in _NOT_CREATED or (reason == "CrashLoopBackOff" and not has_begun):
+                yield Obstacle(
+                    key, "config", f"container {name} cannot start: {words(waiting)}", GRACE_SECONDS
+                )
+
+
+def _in_queue(queued: Seen) -> Iterator[Obstacle]:
+    quota = _denied(queued.body, "QuotaReserved")
+    said = quota.get("message", "")
+    if queued.body["spec"].get("active") is False:
+        why = words(condition(queued.body, "Evicted")) or "it was deactivated"
+        yield Obstacle("active", "capacity", f"Kueue will not admit it again: {why}", GRACE_SECONDS)
+    elif _NEVER_FITS.search(said) and not _BUSY.search(re.sub(r"\S*-topology\S*", "", said)):
+        yield Obstacle("fit", "capacity", f"Kueue says that it can never fit: {said}", GRACE_SECONDS)
+    elif quota.get("reason") == "Inadmissible" and re.search("doesn't exist|not found", said):
+        yield Obstacle("queue", "config", f"Kueue cannot admit it: {said}", GRACE_SECONDS)
+
+
+def reason(sighting: Sighting, pods: list[Seen], expected: int, refusal: str) -> str:
+    if sighting.owner and sighting.owner.body["spec"].get("suspend"):
+        for queued in sighting.all("Workload"):
+            checks = [c for c in queued.status.get("admissionChecks") or [] if c.get("state") != "Ready"]
+            said = (
+                _denied(queued.body, "QuotaReserved").get("message")
+                or "; ".join(f"{check['name']}: {check.get('message') or check['state']}" for check in checks)
+                or words(condition(queued.body, "Evicted"))
+            )
+            if said:
+                return f"Kueue: {said}"
+        return "Kueue has not admitted it yet"
+    if said := unscheduled(pods):
+        return f"scheduler: {said}"
+    stuck = [pod.state(name, "waiting") for pod in pods for name in pod.containers]
+    if said := max(map(words, stuck), key=len, default=""):
+        return said
+    if len(pods) < expected:
+        return f"{len(pods)} of {expected} pods exist" + (f": {refusal}" if refusal else "")
+    return "its pods are starting"
+
+
+def unscheduled(pods: list[Seen]) -> str:
+    return next(filter(None, (words(_denied(pod.body, "PodScheduled")) for pod in pods)), "")
+
+
+def _denied(body: Json, type: str) -> Json:
+    return next((c for c in conditions(body) if c["type"] == type and c["status"] == "False"), {})

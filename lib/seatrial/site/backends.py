@@ -1,0 +1,44 @@
+"""Build the backend for a target, and hand it plain clients in place of blocks."""
+
+import asyncio
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from seatrial import storage
+from seatrial.backends.base import Backend
+from seatrial.backends.google import Google
+from seatrial.spec.errors import InfraError
+from seatrial.spec.targets import GkeCluster, Target
+
+if TYPE_CHECKING:
+    from seatrial.backends.gke.access import Access
+
+
+def backend_for(site: str, target: Target, new_google: Callable[[], Google]) -> Backend:
+    if isinstance(target, GkeCluster):
+        from seatrial.backends.gke.backend import GkeBackend
+
+        google = new_google()
+        return GkeBackend(site, target, lambda: _access(target, google), google)
+    from seatrial.backends.local.backend import LocalBackend
+
+    return LocalBackend(site, storage.home() / "local")
+
+
+async def _access(cluster: GkeCluster, google: Google) -> "Access":
+    from seatrial.backends.gke import access
+
+    if cluster.in_cluster:
+        return await access.from_inside()
+    if not cluster.credentials:
+        return await access.through_gke(cluster, google)
+    blocks = await asyncio.to_thread(import_module, "prefect_kubernetes.credentials")
+    try:
+        block = await blocks.KubernetesCredentials.aload(cluster.credentials)
+    except ValueError as error:
+        fix = f"create the KubernetesCredentials block {cluster.credentials!r}"
+        raise InfraError(f"{error}; {fix}", "config") from error
+    if not block.cluster_config:
+        return await access.from_inside()
+    return await access.from_kubeconfig(block.cluster_config.config, block.cluster_config.context_name)
