@@ -61,7 +61,7 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
         yield f"site {site.name!r} has no target {test.target!r}; {suggest(test.target, site.targets)}"
     else:
         target = site.targets[test.target]
-        yield from getattr(target, "problems", lambda _: ())(test)
+        yield from target.problems(test)
         if target.kind == "gke" and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"
     for field, script in (("setup", test.setup), ("run", test.run)):
