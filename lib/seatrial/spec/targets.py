@@ -46,6 +46,7 @@ class GkeCluster(Spec):
     jobset: bool = True
     service_account: KubernetesName | None = None
     legacy_gpu_layout: bool = False
+    topology_scheduler: bool = False
     networks: Annotated[tuple[KubernetesName, ...], Listed] = ()
     multi_tier_checkpointing: bool = False
     billing: Literal["on_demand", "reserved", "spot", "flex_start"] = "on_demand"

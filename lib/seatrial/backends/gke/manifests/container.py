@@ -8,25 +8,32 @@ from seatrial.backends.gke.manifests.shape import Shape
 
 Json = dict[str, Any]
 
-# Arguments: setup, run. It uses no program but bash. With `set -m` each script gets a process group, so
-# SIGTERM reaches the program that it is waiting for; the script's own trap makes it wait for that to end.
+# Its arguments are setup and run, and it uses no program but bash. Its variables have our reserved prefix,
+# so that it changes none of the test's. With `set -m` each script gets a process group, so SIGTERM reaches
+# the program that the script is waiting for; the script's own trap makes it wait on, until that has ended.
 _WRAPPER = """\
 export SEATRIAL_HOST_INDEX=$(((SEATRIAL_JOB_INDEX * {pods} + SEATRIAL_POD_INDEX) * {containers} + {container}))
 unset SEATRIAL_JOB_INDEX SEATRIAL_POD_INDEX
-child= stopped=
-trap 'stopped=1; [ -z "$child" ] || kill -TERM -- "-$child" 2>/dev/null' TERM INT
-{on_exit}step() {{
-  [ -z "$stopped" ] || return 143
+stop() {{
+  SEATRIAL_STOPPED=1 SEATRIAL_WOKEN=1
+  [ -z "$SEATRIAL_CHILD" ] || kill -TERM -- "-$SEATRIAL_CHILD" 2>/dev/null
+}}
+step() {{
   set -m
   "$BASH" -euo pipefail -c "trap 'exit 143' TERM; $2" "$1" </dev/null &
-  child=$!
+  SEATRIAL_CHILD=$!
   set +m
-  [ -z "$stopped" ] || kill -TERM -- "-$child"
-  while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
-  return "$code"
+  [ -z "$SEATRIAL_STOPPED" ] || stop
+  while SEATRIAL_WOKEN=; wait "$SEATRIAL_CHILD"; SEATRIAL_CODE=$?; [ -n "$SEATRIAL_WOKEN" ]; do :; done
+  # A script that was cut short has not passed, however politely it left.
+  [ -z "$SEATRIAL_STOPPED" ] || [ "$SEATRIAL_CODE" != 0 ] || SEATRIAL_CODE=143
+  return "$SEATRIAL_CODE"
 }}
-if [ -n "$1" ]; then
-  step setup "$1" || {{ code=$?; {{ printf {setup_failed} >{message_path}; }} 2>/dev/null; exit "$code"; }}
+trap stop TERM INT
+{prelude}
+if [ -n "$1" ] && ! step setup "$1"; then
+  {{ printf {setup_failed} >{message_path}; }} 2>/dev/null
+  exit "$SEATRIAL_CODE"
 fi
 step run "$2"
 """
@@ -51,9 +58,9 @@ def annotation(key: str) -> Json:
 
 
 def own_container(
-    shape: Shape, env: Mapping[str, str | int | Json], limits: Json, index: int = 0, on_exit: str = ""
+    shape: Shape, env: Mapping[str, str | int | Json], limits: Json, index: int = 0, prelude: str = ""
 ) -> Json:
-    """`env` is what the hardware needs; the test's own variables win over it."""
+    """`env` is what the hardware needs; the test's own variables win over it. `prelude` joins the wrapper."""
     workload, test = shape.workload, shape.workload.test
     ours: Json = {
         "SEATRIAL_HOST_COUNT": shape.hosts,
@@ -66,7 +73,7 @@ def own_container(
         pods=shape.pods_per_job,
         containers=len(shape.containers),
         container=index,
-        on_exit=on_exit and f"trap '{on_exit}' EXIT\n",
+        prelude=prelude,
         setup_failed=labels.SETUP_FAILED,
         message_path=_MESSAGE_PATH,
     )

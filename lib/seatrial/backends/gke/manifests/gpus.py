@@ -21,6 +21,7 @@ _ON_HOST = "/home/kubernetes/bin"
 _NVIDIA = "/usr/local/nvidia"
 _LIBRARY_PATH = {"LD_LIBRARY_PATH": f"{_NVIDIA}/lib64"}
 _USER_WORKLOAD = {"key": "user-workload", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
+_ARM = {"key": "kubernetes.io/arch", "operator": "Equal", "value": "arm64", "effect": "NoSchedule"}
 _KERNEL = [host_path("sys", "/sys"), host_path("proc-sys", "/proc/sys")]
 _KERNEL_PATHS = {"sys": "/hostsysfs", "proc-sys": "/hostprocsysfs"}
 _DEVICES = [*(f"nvidia{n}" for n in range(8)), "nvidiactl", "nvidia-uvm"]
@@ -31,6 +32,16 @@ _TCPX = "/tcpgpudmarxd/build/app/tcpgpudmarxd --gpu_nic_preset a3vm --gpu_shmem_
 _TCPXO_IMAGE = "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev"
 _TCPXO_SCRIPT = "/fts/entrypoint_rxdm_container.sh"
 _TCPXO = f"chmod 755 {_TCPXO_SCRIPT}; {_TCPXO_SCRIPT} --num_hops=2 --num_nics=8 --uid= --alsologtostderr"
+
+# xpk 0.4 starts a GPU command through this script of MaxText's images. It sets NCCL's variables, and the
+# JAX_COORDINATOR_IP without which each node would train alone. It also overwrites some of the test's
+# variables, which we put back, and takes exit code 127 for "still running", which we turn into 126.
+_LAUNCH = """\
+if [ -f gpu_multi_process_run.sh ]; then
+  export SEATRIAL_SCRIPT=$2 SEATRIAL_ENV=$(declare -p {names})
+  export COMMAND='eval "$SEATRIAL_ENV"; bash -euo pipefail -c -- "$SEATRIAL_SCRIPT" run || exit $(($?-($?==127)))'
+  set -- "$1" 'bash gpu_multi_process_run.sh'
+fi"""
 
 
 def gpu_pod(shape: Shape) -> Json:
@@ -44,7 +55,7 @@ def gpu_pod(shape: Shape) -> Json:
     return _tcpx(shape) if network == "tcpx" else _tcpxo(shape)
 
 
-def _spec(shape: Shape, env: Json, paths: dict[str, str], on_exit: str = "") -> Json:
+def _spec(shape: Shape, env: Json, paths: dict[str, str], prelude: str = "") -> Json:
     gpus = shape.hardware
     env = {
         **jobset_variables(shape),
@@ -55,10 +66,17 @@ def _spec(shape: Shape, env: Json, paths: dict[str, str], on_exit: str = "") -> 
         "JAX_COORDINATOR_PORT": 6002,
         **env,
     }
-    container = own_container(shape, env, {GPU: gpus.chips}, on_exit=on_exit)
+    container = own_container(shape, env, {GPU: gpus.chips}, prelude=prelude)
     container["volumeMounts"] = mounts(paths | {"dshm": "/dev/shm"})
     tolerations = [tolerate(GPU), _USER_WORKLOAD] if "USE_GPUDIRECT" in env else [tolerate(GPU)]
-    return placement(shape, {f"{GKE}gke-accelerator": gpus.label}, *tolerations) | {"containers": [container]}
+    selector = {f"{GKE}gke-accelerator": gpus.label}
+    if gpus.family == "gb200":
+        selector[f"{GKE}placement-policy-name"] = f"gb200-4-{gpus.topology}-placement-policy"
+        tolerations.append(_ARM)
+    spec = placement(shape, selector, *tolerations) | {"containers": [container]}
+    if shape.cluster.topology_scheduler:
+        spec["schedulingGates"] = [{"name": f"gke.io/topology-aware-auto-{shape.workload.name}"}]
+    return spec
 
 
 def _plain(shape: Shape) -> Json:
@@ -129,17 +147,17 @@ def _legacy(shape: Shape) -> Json:
             f"{_TCPX_IMAGE}:v2.0.9",
             f'{_TCPX} --setup_param "--verbose 128 2 0"',
         )
-        paths["tcpd-socket"] = "/tmp"
-        volumes.append(host_path("tcpd-socket", "/run/tcpx"))
+        paths |= {"tcpd-socket": "/tmp", "nccl-plugin": "/usr/local/tcpx"}
+        volumes += [host_path("tcpd-socket", "/run/tcpx"), {"name": "nccl-plugin", "emptyDir": {}}]
     else:
         name, image, start = "fastrak-daemon", f"{_TCPXO_IMAGE}:v1.0.9", _TCPXO
     script = f"{start} &\nuntil [ -e {ended} ]; do sleep 1; done"
     daemon = _daemon(name, image, ["bash", "-c", script], paths) | {"securityContext": {"privileged": True}}
     env = {"USE_GPUDIRECT": "tcpx" if tcpx else "fastrak", **_LIBRARY_PATH}
-    spec = _spec(shape, env, paths, on_exit=f"{{ : >{ended}; }} 2>/dev/null")
+    launch = _LAUNCH.format(names=" ".join(shape.workload.env))
+    spec = _spec(shape, env, paths, f"trap '{{ : >{ended}; }} 2>/dev/null' EXIT\n{launch}")
     spec["containers"].insert(0, daemon)
-    gate = {"name": f"gke.io/topology-aware-auto-{shape.workload.name}"}
-    return pod(shape, spec | {"hostNetwork": True, "schedulingGates": [gate], "volumes": volumes})
+    return pod(shape, spec | {"hostNetwork": True, "volumes": volumes})
 
 
 def _daemon(name: str, image: str, command: list[str], paths: dict[str, str]) -> Json:
@@ -170,4 +188,4 @@ def _networked(shape: Shape, spec: Json, networks: tuple[str, ...], annotations:
         "networking.gke.io/default-interface": "eth0",
         "networking.gke.io/interfaces": json.dumps(interfaces),
     }
-    return pod(shape, spec | {"serviceAccountName": "xpk-sa"}, annotations)
+    return pod(shape, spec, annotations)

@@ -1,0 +1,1 @@
+"""This installation: its sites and its images."""

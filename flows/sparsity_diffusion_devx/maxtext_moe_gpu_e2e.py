@@ -1,0 +1,42 @@
+from collections.abc import Iterator
+from datetime import timedelta
+
+from blocks import images
+from seatrial import Test, suite
+
+SOURCE = (
+    "gs://ml-auto-solutions/output/sparsity_diffusion_devx/maxtext"
+    "/chained_tests_mixtral-8x7b_nightly-2025-01-09-05-00-18"
+)
+# The double slashes are part of the objects' names.
+CHECKPOINTS = {
+    "SCANNED_CHECKPOINT": f"{SOURCE}//8x7b/scanned_ckpt/0/items",
+    "UNSCANNED_CKPT_PATH": f"{SOURCE}//unscanned_ckpt/checkpoints/0/items",
+}
+
+
+@suite(
+    team="sparsity_diffusion_devx",
+    cron="0 11 * * *",
+    work_pool="gpu",
+    tags=["sparsity_diffusion_devx", "multipod_team", "maxtext", "gpu", "stable", "nightly", "mlscale_devx"],
+)
+def maxtext_moe_gpu_e2e() -> Iterator[Test]:
+    """Mixtral 8x7B end to end on A3+: the pinned image, then the stable one."""
+    for nodes in (1, 2):
+        pinned = Test(
+            name=f"maxtext-pinned-mixtral-8x7b-{nodes}node",
+            target="a3plus",
+            accelerator="h100-mega-80gb-8",
+            replicas=nodes,
+            image=images.MAXTEXT_GPU_PINNED,
+            env=CHECKPOINTS,
+            run="bash end_to_end/gpu/mixtral/test_8x7b.sh",
+            timeout=timedelta(minutes=90),
+        )
+        yield pinned
+        yield pinned.replace(
+            name=f"maxtext-stable-mixtral-8x7b-{nodes}node",
+            image=images.MAXTEXT_GPU_STABLE,
+            after=[pinned],
+        )
