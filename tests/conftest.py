@@ -12,7 +12,12 @@ os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", NO
 _prefect_home = tempfile.TemporaryDirectory(prefix="seatrial-tests-")
 os.environ.update(PREFECT_HOME=_prefect_home.name, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false")
 
-pytest_plugins = ["tests.standins.gcs", "tests.standins.registry", "tests.prefect_server", "tests.standins.cluster.fixtures"]
+pytest_plugins = [
+    "tests.standins.gcs",
+    "tests.standins.registry",
+    "tests.prefect_server",
+    "tests.standins.cluster.fixtures",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
