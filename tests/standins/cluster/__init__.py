@@ -52,6 +52,8 @@ Kueue admits at once, unless told otherwise. It has no flavors, and never preemp
     cluster.evict(jobset, reason="Preempted")   and hold, until admit()
     A queue that does not exist is Inadmissible. The max-exec-time label deactivates the Workload.
 
+When no pod appears, look in cluster.list("Event"): a Job or pod that the API server refuses shows only there.
+
 Faults
     cluster.oom_kill(pod, container=None)
     cluster.preempt(pod, reason="PreemptionByScheduler")   DisruptionTarget, then a graceful delete. With
