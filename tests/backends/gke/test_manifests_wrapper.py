@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -132,3 +133,18 @@ def test_the_legacy_layout_goes_through_the_images_launcher(run, tmp_path, endin
     )
     made = workload(**LEGACY, env={"VALUE": AWKWARD}, run=f'printf %s "$NCCL  $VALUE"\n{ending}')
     assert run(made) == (f"set  {AWKWARD}", code)
+
+
+@pytest.mark.parametrize("pathways", [False, True])
+def test_the_longest_name_and_awkward_text_on_a_cluster(cluster, pathways):
+    cluster.add_nodes("v5p-8")
+    cluster.add_nodes("n2-standard-64-1", pool="cpu-np")
+    cluster.add_image("image")
+    fields = {"name": "Long_Name" * 8, "env": {"VALUE": AWKWARD}, "options": {"pathways": pathways}}
+    script = f'printf %s {shlex.quote(AWKWARD)} "$VALUE"'
+    made = workload("v5p-8", {"namespace": cluster.namespace}, run=script, **fields)
+    cluster.create(*render(made.model_copy(update={"attempt": 999})))
+    (pod,) = cluster.wait_for_pods(
+        phase="Succeeded", labels=f"{labels.SITE}=testing,{labels.REPLICATED_JOB}!=worker"
+    )
+    assert cluster.logs(pod, *hosts_of(made, pod)).decode() == 2 * AWKWARD
