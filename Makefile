@@ -4,7 +4,7 @@ PINS := requirements.lock
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: demo test test-slow lint setup pins
+.PHONY: demo test test-slow bench lint setup pins
 .DELETE_ON_ERROR:
 
 demo: setup
@@ -15,6 +15,9 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+bench: setup
+	$(BIN)/pytest --quiet tests/benchmarks/bench_*.py
 
 lint: setup
 	$(BIN)/ruff check

@@ -18,12 +18,13 @@ from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
 from seatrial.spec.test import Test
 from tests.helpers import workload_of
 
+PATIENCE = 120
 AWKWARD = 'it\'s "quoted" $(HOME) $HOME ${HOME} $$ `id` \\n \\ %s {x} {{y}} é漢\n  second line \n'
 
 
-async def until(condition, what, seconds=120):
+async def until(condition, what, seconds=None):
     """Unlike `wait_for`, this lets the event loop run."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + (seconds or PATIENCE)
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         await asyncio.sleep(0.02)
@@ -32,11 +33,14 @@ async def until(condition, what, seconds=120):
 
 async def story(backend, workload, cursors=None, stop=lambda events: False):
     events = []
-    async with asyncio.timeout(120), aclosing(backend.follow(workload, cursors or {})) as stream:
-        async for event in stream:
-            events.append(event)
-            if stop(events):
-                break
+    try:
+        async with asyncio.timeout(PATIENCE), aclosing(backend.follow(workload, cursors or {})) as stream:
+            async for event in stream:
+                events.append(event)
+                if stop(events):
+                    break
+    except TimeoutError:
+        pytest.fail(f"the story did not end: {[e for e in events if not isinstance(e, Tick)][-9:]!r:.3000}")
     return events
 
 
@@ -72,7 +76,7 @@ class Gate:
     """Holds a script until the test opens it."""
 
     def __init__(self, path):
-        self.open = path.touch
+        self.path, self.open = path, path.touch
         self.wait = f"until [ -e {shlex.quote(str(path))} ]; do sleep 0.02; done"
 
 

@@ -93,7 +93,7 @@ class GkeBackend:
             quoted = [
                 json.dumps(v, ensure_ascii=plain)[1:-1] for v in values.values() for plain in (True, False)
             ]
-            for form in sorted({*values.values(), *data.values(), *quoted}, key=len, reverse=True):
+            for form in sorted({*values.values(), *data.values(), *quoted} - {""}, key=len, reverse=True):
                 message = message.replace(form, "***")
         else:
             return

@@ -13,6 +13,8 @@ from seatrial.spec.errors import Cause
 _LOST_NODE = ("DeletionByPodGC", "DeletionByTaintManager", "NodeLost")
 # A kubelet says that it ended a pod only when the pod has ended, which may take this long.
 _KUBELET_LAG = timedelta(seconds=60)
+# A test that goes on for longer than this after losing a Pathways worker has got over it.
+_ECHO_TIME = timedelta(minutes=15)
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,11 @@ def first_trouble(hosts: list[Host], helpers: list[Seen], jobs: list[Seen], now:
             troubles.append(Trouble(when(failed["lastTransitionTime"]), inf, "removed", "node_lost", message))
     if all(trouble.kind == "shaken" for trouble in troubles):
         return None
+    recent = min(trouble.at for trouble in troubles) - _ECHO_TIME
     for pod in helpers:
-        troubles += [replace(t, kind="shaken") for t in _befell(pod, now) if t.kind != "removed"]
+        troubles += [
+            replace(t, kind="shaken") for t in _befell(pod, now) if t.kind != "removed" and t.at > recent
+        ]
     return min(troubles, key=lambda trouble: trouble.order)
 
 
@@ -129,8 +134,8 @@ def _befell(pod: Seen, now: datetime) -> Iterator[Trouble]:
         yield Trouble(at, pod.noticed["leaving"], "removed", "node_lost", f"{where} was removed")
     # Only the control plane marks a pod not ready while its containers are: it has lost the node.
     ready = next((c for c in conditions(pod.body) if c["type"] == "Ready"), {})
-    statuses = pod.status.get("containerStatuses")
-    if ready.get("status") == "False" and statuses and all(status.get("ready") for status in statuses):
+    all_ready = pod.containers and all(status.get("ready") for status in pod.containers.values())
+    if ready.get("status") == "False" and all_ready and ready.get("reason") != "ReadinessGatesNotReady":
         yield Trouble(
             when(ready["lastTransitionTime"]), -1, "shaken", "node_lost", f"{where}: the node is lost"
         )

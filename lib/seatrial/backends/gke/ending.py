@@ -54,7 +54,8 @@ def ending_of(
             return Ending(rest=HostExit(at, 0, "", 143, reason="deadline"), started_at=began)
         message = f"the cluster ended it at its deadline, before it was seen to run in full: {words(limit)}"
         return Ending(Interrupted(at, "capacity", message, retry=False))
-    if (done := condition(owner.body, "Completed", "Complete")) and not trouble:
+    done = condition(owner.body, "Completed", "Complete")
+    if done and not (trouble and trouble.at <= when(done["lastTransitionTime"])):
         # Pods that are still here will say so themselves, unless a watch is behind.
         patience = EXPLANATION_SECONDS * any(not host.ended_at for host in hosts)
         rest = HostExit(when(done["lastTransitionTime"]), 0, "", 0)

@@ -43,7 +43,7 @@ class Log:
         self._idle_since: float | None = None
         self._reported: datetime | None = None
         self._ending = asyncio.Event()
-        self._patience = OTHER_SECONDS
+        self._finished_at, self._patience = 0.0, OTHER_SECONDS
         self._read: asyncio.Timeout | None = None
         self.task = asyncio.create_task(self._follow())
 
@@ -57,6 +57,7 @@ class Log:
         """Read what there is by now, and end."""
         if not self._ending.is_set():
             self._ending.set()
+            self._finished_at = time.monotonic()
             self._patience = NEEDED_SECONDS if needed else OTHER_SECONDS
             if self._read and not self._read.expired():
                 self._read.reschedule(asyncio.get_running_loop().time() + self._silence(following=True))
@@ -68,6 +69,11 @@ class Log:
             return self._quiet
         # A pod that is on its way out may be gone before a second request, so this one gets more time.
         return 1 if self._pod.leaving else IDLE_SECONDS
+
+    def _is_outstaying(self) -> bool:
+        """A container that still runs may never pause."""
+        waited = time.monotonic() - self._finished_at
+        return not self._pod.state(self._container, "terminated") and waited > self._silence(following=True)
 
     async def _follow(self) -> None:
         pause, failing_since = 0.05, None
@@ -86,9 +92,9 @@ class Log:
                 if is_last:
                     if not failing_since or self._lines.cursor != before or not self._watch.fresh:
                         failing_since = began
-                    is_needed = self._patience == NEEDED_SECONDS
-                    if status == 404 or not is_needed or time.monotonic() - failing_since > self._patience:
-                        await self._give_up(str(error), say=is_needed)
+                    if status == 404 or time.monotonic() - failing_since >= self._patience:
+                        # That a stopped host's pod is gone is no news.
+                        await self._give_up(str(error), say=status != 404 or self._patience == NEEDED_SECONDS)
                         return
             pause = (
                 0.05 if self._lines.cursor != before or time.monotonic() - began > 5 else min(pause * 2, 5)
@@ -114,6 +120,8 @@ class Log:
                     if data := self._lines.feed(chunk):
                         await self._give(Output(self._lines.at, self._name, data, self._lines.cursor))
                     self._idle_since = time.monotonic()
+                    if following and self._ending.is_set() and self._is_outstaying():
+                        return
                     self._read.reschedule(clock() + self._silence(following))
         except TimeoutError:
             raise InfraError("its node did not answer", retry=True) from None

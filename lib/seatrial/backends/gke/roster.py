@@ -4,7 +4,7 @@ from datetime import datetime
 
 from seatrial.backends.gke.blame import Host
 from seatrial.backends.gke.manifests import host_count, hosts_of
-from seatrial.backends.gke.sighting import Seen, Sighting
+from seatrial.backends.gke.sighting import Seen, Sighting, condition
 from seatrial.spec.workload import Workload
 
 
@@ -13,6 +13,7 @@ class Roster:
         self._workload = workload
         self._sighting = sighting
         self._places: dict[str, dict[str, int]] = {}
+        self._dismissed: set[str] = set()
         self.size = host_count(workload)
         self.attempt = 0  # JobSet's count of restarts
         self.hosts: dict[int, Host] = {}
@@ -21,6 +22,7 @@ class Roster:
     def update(self, started: bool, now: datetime) -> None:
         """Before the start, each host is its newest pod that is here to stay. After it, that pod for good."""
         pods = [pod for pod in self._sighting.all("Pod") if pod.attempt == self.attempt]
+        pods = [pod for pod in pods if pod.uid not in self._dismissed]
         pods.sort(key=lambda pod: (pod.created_at, not pod.leaving and pod.status.get("phase") != "Failed"))
         self.helpers = [pod for pod in pods if not self._places_in(pod)]
         found = [Host(index, pod, name) for pod in pods for name, index in self._places_in(pod).items()]
@@ -28,7 +30,14 @@ class Roster:
         if started:
             self.hosts = newest | self.hosts
         else:
-            self.hosts = {i: h for i, h in newest.items() if not h.pod.leaving or h.ended_by_itself(now)}
+            self.hosts = {
+                i: h for i, h in newest.items() if not _is_withdrawn(h.pod) or h.ended_by_itself(now)
+            }
+
+    def dismiss_withdrawn(self) -> None:
+        """Pods that are taken back before the start, as by Kueue, are no part of the story."""
+        kept = {host.pod.uid for host in self.hosts.values()}
+        self._dismissed |= {pod.uid for pod in self._sighting.all("Pod") if _is_withdrawn(pod)} - kept
 
     def _places_in(self, pod: Seen) -> dict[str, int]:
         if pod.uid not in self._places:
@@ -80,3 +89,7 @@ class Roster:
 
     def host_name(self, index: int) -> str:
         return f"host-{index:0{len(str(self.size - 1))}}"
+
+
+def _is_withdrawn(pod: Seen) -> bool:
+    return pod.leaving and not condition(pod.body, "DisruptionTarget")

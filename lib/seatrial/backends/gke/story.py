@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -45,7 +44,8 @@ class Story:
         self._exited: set[int] = set()
         self._obstacles: dict[str, tuple[float, waiting.Obstacle]] = {}
         self._ending_since: float | None = None
-        self._refusal, self._inquired = "", time.monotonic()
+        self._refusal = ""
+        self._began = self._inquired = time.monotonic()
         self._tick, self._beat = datetime.min.replace(tzinfo=UTC), watch.beats
 
     async def events(self) -> AsyncGenerator[Event]:
@@ -70,18 +70,19 @@ class Story:
         self._roster.attempt = self._roster.latest_attempt
         while True:
             self._sighting.changed.clear()
-            self._watch.check()
+            self._watch.check(self._began)
             if self._sighting.doubtful:
                 await self._refresh()
             ending = await self._read()
-            if ending and not ending.is_pass:
+            if ending and (ending.patience or not ending.is_pass):
                 await self._refresh()  # watches of different kinds keep no order between them
                 ending = await self._read()
             self._ending_since = (self._ending_since or time.monotonic()) if ending else None
-            if ending and time.monotonic() - (self._ending_since or 0) >= ending.patience:
+            stood = time.monotonic() - (self._ending_since or 0)
+            if ending and stood >= ending.patience:
                 return await self._end(ending)
             if ending:
-                await asyncio.sleep(0.3)
+                await asyncio.sleep(min(0.1 + stood / 4, 2))
             else:
                 await self._go_on()
                 await self._sighting.changed.wait()
@@ -111,7 +112,10 @@ class Story:
                 sighting.eviction = {}
             if sighting.owner and (at := roster.started_at()) and (not sighting.suspended or self._cursors):
                 self._started = Started(at, roster.size)
+                roster.update(True, self._now)
                 await self._events.put(self._started)
+            else:
+                roster.dismiss_withdrawn()
         if self._started:
             self._open_logs()
         ending = ending_of(self._workload, sighting, roster, self._started, self._cursors, self._now)
@@ -130,7 +134,7 @@ class Story:
         roster, owner = self._roster, self._sighting.owner
         assert owner
         if time.monotonic() - self._inquired > INQUIRY_SECONDS:
-            await self._inquire()
+            await self._inquire(owner)
         if not self._started:
             begun = [job.created_at for job in roster.jobs] if roster.attempt else [owner.created_at]
             since = self._waiting.since if self._waiting else min(begun, default=self._now)
@@ -144,18 +148,13 @@ class Story:
                     await self._exit(host)
         await self._tick_if_caught_up()
 
-    async def _inquire(self) -> None:
+    async def _inquire(self, owner: Seen) -> None:
         self._inquired, self._refusal, pods = time.monotonic(), "", self._roster.pods
         if waiting.unscheduled(pods):
             self._want_nodes()
-        jobs = [job for job in self._roster.jobs if not job.gone]
         if not pods and not self._sighting.suspended:
-            self._sighting.doubtful |= not jobs
-            for job in jobs[:1]:
-                params = {"fieldSelector": f"involvedObject.uid={job.uid},reason=FailedCreate"}
-                with suppress(InfraError):  # it only gives a reason
-                    reply = await self._kube.send("GET", self._kube.path("Event"), params=params)
-                    self._refusal = "".join(event["message"] for event in reply.json()["items"][-1:])
+            await self._refresh()  # a JobSet's Jobs are not watched
+            self._refusal = await waiting.refusal(self._kube, [*self._roster.jobs[:1], owner])
 
     async def _wait(self, event: Waiting) -> None:
         if event != self._waiting:
@@ -207,7 +206,7 @@ class Story:
             self._logs[name].finish(needed=name in needed)
         running = [self._logs[name].task for name in names]
         while running and (await asyncio.wait(running, timeout=1))[1]:
-            self._watch.check()
+            self._watch.check(self._began)
         for task in running:
             task.result()
 
@@ -228,8 +227,8 @@ class Story:
         if ending.interrupted:
             return await self._events.put(ending.interrupted)
         if not self._started:
-            assert ending.started_at
-            await self._events.put(Started(ending.started_at, self._roster.size))
+            at = self._roster.started_at() or ending.started_at or self._now
+            await self._events.put(Started(at, self._roster.size))
         hosts = self._roster.hosts
         if ending.is_pass and (why := self._unread_metrics()):
             return await self._events.put(Interrupted(self._now, "network", why, retry=False))

@@ -2,24 +2,28 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from seatrial.backends.gke.api import Json
+from seatrial.backends.gke.api import Json, Kube
 from seatrial.backends.gke.sighting import Seen, Sighting, condition, conditions, words
-from seatrial.spec.errors import Cause
+from seatrial.spec.errors import Cause, InfraError
 
 # How long a sign of trouble must last. The second is for a registry that is busy or out of reach, since
 # the last error stays on show during the whole of a pull that works.
 GRACE_SECONDS, PASSING_SECONDS = 30.0, 600.0
 _PASSING = re.compile(
-    r"timeout|timed out|\bEOF\b|connection re|QPS|too ?many ?requests|\b(429|50[0234]) [A-Z]|context canceled",
+    r"timeout|timed out|\bEOF\b|connection re|QPS|too ?many ?requests|context canceled"
+    r"|\b(429|50[0234]) [A-Z]",
     re.IGNORECASE,
 )
 _NEVER_FITS = re.compile(
     r"maximum capacity|unavailable in ClusterQueue|match node affinity|untolerated taint"
 )
 _BUSY = re.compile(r"insufficient unused quota|topology|preempt", re.IGNORECASE)
-_NEVER_CREATED = re.compile(r"not found|no PriorityClass|is invalid|violates PodSecurity|must specify")
+_NEVER_CREATED = re.compile(
+    r"serviceaccount \S+ not found|no PriorityClass|is invalid|violates PodSecurity|must specify"
+)
 _BAD_NAME = ("InvalidImageName", "ErrImageNeverPull")
 _NOT_PULLED = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "SignatureValidationFailed")
 _NOT_CREATED = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -47,7 +51,8 @@ def obstacles(sighting: Sighting, pods: list[Seen], refusal: str) -> Iterator[Ob
             waiting = pod.state(name, "waiting")
             reason, key = waiting.get("reason"), f"{pod.uid}/{name}"
             if reason in _BAD_NAME + _NOT_PULLED:
-                grace = PASSING_SECONDS if _PASSING.search(words(waiting)) else GRACE_SECONDS
+                unquoted = re.sub(r'"[^"]*"', "", words(waiting))  # an image may be called anything
+                grace = PASSING_SECONDS if _PASSING.search(unquoted) else GRACE_SECONDS
                 message = f"cannot pull {status.get('image')}: {words(waiting)}"
                 grace *= reason not in _BAD_NAME
                 yield Obstacle(key, "image", message, grace, vague=reason == "ImagePullBackOff")
@@ -89,6 +94,17 @@ def reason(sighting: Sighting, pods: list[Seen], expected: int, refusal: str) ->
     if len(pods) < expected:
         return f"{len(pods)} of {expected} pods exist" + (f": {refusal}" if refusal else "")
     return "its pods are starting"
+
+
+async def refusal(kube: Kube, makers: list[Seen]) -> str:
+    """Why a Job cannot make its pods, or a JobSet its Jobs. Only an event says so."""
+    for maker in makers:
+        params = {"fieldSelector": f"involvedObject.uid={maker.uid},type=Warning"}
+        with suppress(InfraError):  # it only gives a reason
+            events = (await kube.send("GET", kube.path("Event"), params=params)).json()["items"]
+            if said := [e["message"] for e in events if e["reason"] in ("FailedCreate", "JobCreationFailed")]:
+                return str(said[-1])
+    return ""
 
 
 def unscheduled(pods: list[Seen]) -> str:

@@ -31,7 +31,7 @@ class Watch:
         self._sightings: dict[str, list[Sighting]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._down: dict[str, tuple[float, InfraError | None]] = {}
-        self._refusal: InfraError | None = None
+        self._refused: set[str] = set()
         self.now: datetime | None = None  # by the cluster's clock, at the last beat
         self.beats = 0
 
@@ -39,7 +39,6 @@ class Watch:
     def feeding(self, sighting: Sighting) -> Iterator[None]:
         if not self._tasks:
             self._down = dict.fromkeys([*self._selectors, _CLOCK], (time.monotonic(), None))
-            self._refusal = None
             self._tasks = [asyncio.create_task(w) for w in (self._beat(), *map(self._watch, self._selectors))]
         self._sightings.setdefault(sighting.name, []).append(sighting)
         try:
@@ -53,28 +52,27 @@ class Watch:
     def fresh(self) -> bool:
         return not self._down.keys() - {"Workload"}
 
-    def check(self) -> None:
+    def check(self, following_since: float) -> None:
         """Raises if there is no point in waiting for it to be fresh again."""
         for task in self._tasks:
             if task.done():
                 task.result()
-        if self._refusal:
-            raise self._refusal
         for what, (since, error) in self._down.items():
+            if error and what in self._refused:
+                raise error
             if what != "Workload":
-                give_up_after(since, error)
+                give_up_after(max(since, following_since), error)
 
     async def _beat(self) -> None:
         while True:
-            if self._sightings:
-                try:
-                    date = (await self._kube.send("GET", "version")).headers.get("Date")
-                except InfraError as error:
-                    self._lost(_CLOCK, error)
-                else:
-                    self.now = parsedate_to_datetime(date) if date else datetime.now(UTC)
-                    self.beats += 1
-                    self._down.pop(_CLOCK, None)
+            try:
+                date = (await self._kube.send("GET", "version")).headers.get("Date")
+            except InfraError as error:
+                self._lost(_CLOCK, error)
+            else:
+                self.now = parsedate_to_datetime(date) if date else datetime.now(UTC)
+                self.beats += 1
+                self._down.pop(_CLOCK, None)
             for sighting in self._all():
                 sighting.changed.set()
             await asyncio.sleep(BEAT_SECONDS)
@@ -95,6 +93,7 @@ class Watch:
                 params = watching | {"resourceVersion": version}
                 async with self._kube.stream(path, params, silence=WATCH_SECONDS * 1.2) as response:
                     has_worked = True
+                    self._refused.discard(kind)
                     self._down.pop(kind, None)
                     rest = b""
                     async for chunk in response.aiter_bytes():
@@ -109,7 +108,7 @@ class Watch:
                 if status_of(error) in (410, 504):
                     version = None
                 elif not error.retry and not has_worked and kind != "Workload" and pause > 1:
-                    self._refusal = error  # not at the first try: a server that is starting says 403 too
+                    self._refused.add(kind)  # not at the first try: a server that is starting says 403 too
             pause = 0.05 if time.monotonic() - began > 5 else min(pause * 2, 5)
             await asyncio.sleep(pause)
 

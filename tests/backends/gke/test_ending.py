@@ -1,0 +1,215 @@
+"""Who is blamed when a running workload ends."""
+
+import asyncio
+import time
+from datetime import timedelta
+
+import pytest
+
+from seatrial.backends.gke.manifests import labels
+from seatrial.spec.events import HostExit, Interrupted, Output, Started, Waiting
+from seatrial.spec.options import GkeOptions
+from seatrial.spec.sources import LogPattern
+from tests.backends.contract import codes, only, printed, story, until
+from tests.backends.gke.on_cluster import IMAGE, OnCluster, ruling, verdict
+
+PASSED = ("passed", None, False)
+
+
+def cursors_of(events):
+    return {output.log: output.cursor for output in only(Output, events)}
+
+
+async def next_second():
+    """Kubernetes keeps times in whole seconds."""
+    await asyncio.sleep(1.01 - time.time() % 1)
+
+
+class TestEnding(OnCluster):
+    @pytest.fixture
+    def running(self, start, follow):
+        async def running(script, hosts=1, **fields):
+            workload = await start(f"echo up\n{script}", hosts=hosts, **fields)
+            follower = follow(workload)
+            await follower.sees(lambda events: printed(events).count(b"up\n") == hosts)
+            return workload, follower, await self.pods(hosts)
+
+        return running
+
+    async def has(self, name, kind):
+        def found():
+            conditions = self.cluster.get("JobSet", name).get("status", {}).get("conditions", [])
+            return any(c["type"] == kind and c["status"] == "True" for c in conditions)
+
+        await until(found, f"the JobSet to be {kind}")
+
+    async def test_out_of_memory_is_the_tests_own(self, cluster, running):
+        workload, follower, pods = await running("sleep 300", hosts=2)
+        cluster.oom_kill(pods[1])
+        events = await follower.end
+        assert verdict(workload, events) == ("failed", "out_of_memory", False)
+        assert ruling(workload, events).headline == "host 1: exited 137: out of memory"
+
+    @pytest.mark.parametrize("reason", ["PreemptionByScheduler", "TerminationByKubelet"])
+    async def test_a_preempted_pod_is_blamed_and_not_its_siblings_error(self, cluster, running, gate, reason):
+        script = f"trap 'touch {gate.path}; exit 0' TERM\n{gate.wait}\nexit 1"
+        workload, follower, pods = await running(script, hosts=2)
+        cluster.preempt(pods[1], reason)
+        events = await follower.end
+        assert verdict(workload, events) == ("error", "preempted", True)
+        assert reason in events[-1].message
+
+    async def test_a_late_follower_blames_the_pod_that_was_taken(self, cluster, backend, start, gate):
+        cluster.max_grace = 30
+        script = f"[ $SEATRIAL_HOST_INDEX = 1 ] && trap '' TERM && touch {gate.path}.ready && sleep 300"
+        workload = await start(f"{script}\n{gate.wait}\nexit 1", hosts=2)
+        pods = await self.pods(2)
+        await until(gate.path.with_suffix(".ready").exists, "the trap")
+        cluster.delete("Pod", pods[1]["metadata"]["name"])
+        await next_second()
+        gate.open()
+        await self.pods(1, "Failed")
+        assert verdict(workload, await story(backend, workload)) == ("error", "node_lost", True)
+
+    async def test_a_failure_before_a_preemption_stays_a_failure(self, cluster, backend, start, gate):
+        script = f"if [ $SEATRIAL_HOST_INDEX = 0 ]; then {gate.wait}; exit 3; fi\ntrap '' TERM; sleep 300"
+        cluster.max_grace = 30
+        workload = await start(script, hosts=2)
+        pods = await self.pods(2)
+        gate.open()
+        await self.pods(1, "Failed")
+        await next_second()
+        cluster.preempt(pods[1])
+        events = await story(backend, workload)
+        assert (verdict(workload, events), codes(events)) == (("failed", "code", False), {0: 3})
+
+    async def test_a_pod_removed_while_the_jobset_stays_active(self, cluster, backend, running):
+        workload, follower, pods = await running("sleep 300", hosts=2)
+        cluster.remove_pod(pods[1])
+        events = await follower.end
+        assert verdict(workload, events) == ("error", "node_lost", True)
+        assert pods[1]["metadata"]["name"] in events[-1].message
+        assert not cluster.get("JobSet", workload.name)["status"].get("terminalState")
+        await self.pods(2)
+        assert (await story(backend, workload, cursors_of(events)))[-1].retry
+
+    async def test_an_error_after_a_node_is_lost_is_its_echo(self, cluster, running, gate):
+        workload, follower, pods = await running(f"{gate.wait}\nexit 1", hosts=2)
+        cluster.lose_node(pods[1]["spec"]["nodeName"])
+        gate.open()
+        assert verdict(workload, await follower.end) == ("error", "node_lost", True)
+
+    async def test_an_eviction_is_told_though_kueue_admits_again_at_once(self, cluster, running):
+        workload, follower, _ = await running("trap 'exit 0' TERM; sleep 300 & wait")
+        cluster.evict(workload.name)
+        cluster.admit()
+        events = await follower.end
+        assert verdict(workload, events) == ("error", "preempted", True)
+        assert not only(HostExit, events)
+
+    async def test_the_jobset_deleted_under_us(self, cluster, running):
+        workload, follower, _ = await running("sleep 300")
+        cluster.delete("JobSet", workload.name)
+        events = await follower.end
+        assert verdict(workload, events) == ("error", "preempted", True)
+        assert "deleted by someone else" in events[-1].message
+
+    async def test_an_old_failed_pod_beside_a_new_successful_one(self, cluster, backend, start):
+        cluster.hold()
+        workload = await start("echo second")
+        [job] = await until(lambda: cluster.list("Job"), "the Job")
+        template = job["spec"]["template"]
+        marks = {
+            key: value for key, value in template["metadata"]["labels"].items() if "controller" not in key
+        }
+        metadata = {"name": "old", "labels": marks | {labels.COMPLETION_INDEX: "0"}}
+        cluster.create(
+            {"kind": "Pod", "metadata": metadata, "spec": template["spec"] | {"schedulerName": "none"}}
+        )
+        now = cluster.get("Pod", "old")["metadata"]["creationTimestamp"]
+        state = {"terminated": {"exitCode": 1, "startedAt": now, "finishedAt": now}}
+        status = {"phase": "Failed", "containerStatuses": [{"name": "jax-tpu", "state": state}]}
+        cluster.patch("Pod", "old/status", {"status": status})
+        cluster.admit()
+        await self.has(workload.name, "Completed")
+        assert sorted(pod["status"]["phase"] for pod in cluster.list("Pod")) == ["Failed", "Succeeded"]
+        events = await story(backend, workload)
+        assert (verdict(workload, events), printed(events)) == (PASSED, b"second\n")
+
+    async def test_an_allowed_restart_is_waiting_and_a_second_start(self, running, gate, tmp_path):
+        script = f"[ -e {tmp_path}/once ] || {{ {gate.wait}; touch {tmp_path}/once; exit 42; }}"
+        workload, follower, _ = await running(script, options=GkeOptions(max_restarts=1))
+        gate.open()
+        events = await follower.end
+        kinds = [type(event) for event in only(Waiting | Started | HostExit, events)]
+        assert kinds[kinds.index(Started) + 1] is Waiting and kinds[-2:] == [Started, HostExit]
+        assert (verdict(workload, events), len(cursors_of(events))) == (PASSED, 2)
+
+    async def test_pods_that_are_gone_leave_a_true_story(self, cluster, backend, start):
+        passed = await start("true")
+        measured = await start("echo loss 1", metrics=[LogPattern(r"loss (?P<loss>\d)")])
+        failed = await start("exit 3")
+        for workload, kind in ((passed, "Completed"), (measured, "Completed"), (failed, "Failed")):
+            await self.has(workload.name, kind)
+        cluster.delete("Pod", "")
+        await until(lambda: not cluster.list("Pod"), "the pods to go")
+        assert verdict(passed, await story(backend, passed)) == PASSED
+        assert "log, which is not whole" in (await story(backend, measured))[-1].message
+        assert verdict(failed, await story(backend, failed)) == ("error", "node_lost", True)
+
+    async def test_the_clusters_own_deadline_is_a_timeout(self, cluster, running):
+        workload, follower, _ = await running("sleep 300", timeout=timedelta(seconds=1))
+        [started], [job] = only(Started, follower.events), cluster.list("Job")
+        await follower.sees(
+            lambda events: getattr(events[-1], "at", started.at) > started.at + workload.test.timeout
+        )
+        cluster.patch("Job", job["metadata"]["name"], {"spec": {"activeDeadlineSeconds": 1}})
+        assert [exit.reason for exit in only(HostExit, await follower.end)] == ["deadline"]
+
+    async def test_pathways_workers_are_logged_and_decide_nothing(self, cluster, start, follow, gate):
+        cluster.add_nodes("n2-standard-64-1", pool="cpu-np")
+        cluster.add_image("us-docker.pkg.dev/cloud-tpu-v2-images/pathways/server:latest", command=CHATTER)
+        workload = await start(f"echo head\n{gate.wait}", options=GkeOptions(pathways=True))
+        follower = follow(workload)
+        await follower.sees(lambda events: any("worker" in log for log in cursors_of(events)))
+        gate.open()
+        events = await follower.end
+        assert (verdict(workload, events), printed(events, host=0)) == (PASSED, b"head\n")
+
+
+CHATTER = ["bash", "-c", "while echo chatter; do sleep 0.05; done"]
+
+
+class TestSidecars(OnCluster):
+    settings = {"legacy_gpu_layout": True}  # noqa: RUF012
+
+    def fields_for(self, hosts):
+        self.cluster.add_nodes("h100-80gb-8", hosts)
+        return {"accelerator": "h100-80gb-8", "replicas": hosts, "image": IMAGE}
+
+    async def test_a_sidecar_that_never_exits_decides_nothing(self, cluster, backend, describe, follow, gate):
+        workload = describe(f"echo own\n{gate.wait}")
+        job = backend.render(workload)[0]["spec"]["replicatedJobs"][0]["template"]
+        cluster.add_image(job["spec"]["template"]["spec"]["containers"][0]["image"], command=CHATTER)
+        await backend.provision(workload, {})
+        follower = follow(workload)
+        await follower.sees(lambda events: printed(events).count(b"chatter") > 3)
+        gate.open()
+        events = await follower.end
+        own, side = sorted(cursors_of(events))
+        assert (verdict(workload, events), [exit.log for exit in only(HostExit, events)]) == (PASSED, [own])
+        assert {o.at for o in only(Output, events) if o.log == side} == {only(Started, events)[0].at}
+        assert cluster.list("Pod")[0]["status"]["phase"] == "Running"
+        assert not only(Interrupted, events)
+
+
+class TestPlainJob(OnCluster):
+    settings = {"jobset": False, "queue": None}  # noqa: RUF012
+
+    async def test_it_runs_and_leaves_nothing(self, cluster, backend, start):
+        workload = await start('echo "$TOKEN"', hosts=2, secrets={"TOKEN": "hunter2"})
+        events = await story(backend, workload)
+        assert (verdict(workload, events), printed(events)) == (PASSED, b"hunter2\n" * 2)
+        assert {f"Service/{workload.name}", f"Secret/{workload.name}"} < set(cluster.leftovers())
+        await backend.delete(workload.name)
+        await until(lambda: not cluster.leftovers(), "the garbage collector")

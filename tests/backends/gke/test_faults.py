@@ -1,0 +1,171 @@
+"""An API server that misbehaves."""
+
+import asyncio
+import base64
+import traceback
+
+import pytest
+
+from seatrial.backends.gke import api, logs, watch
+from seatrial.backends.gke.lines import GAP
+from seatrial.spec.errors import InfraError
+from seatrial.spec.events import Tick
+from tests.backends.contract import codes, only, printed, story, until
+from tests.backends.gke.on_cluster import OnCluster
+
+
+def numbers(last):
+    return "".join(f"{n}\n" for n in range(1, last + 1)).encode()
+
+
+def sent(cluster, method):
+    return [request for request in cluster.proxy.requests if request.method == method]
+
+
+class TestFaults(OnCluster):
+    async def beats(self, count):
+        def made():
+            return sum(request.path == "/version" for request in self.cluster.proxy.requests)
+
+        wanted = made() + count
+        await until(lambda: made() >= wanted, "the clock to be read")
+
+    async def test_creates_whose_replies_are_lost_run_once(self, cluster, backend, start):
+        lost = [cluster.proxy.lose_reply(method="POST", path=kind) for kind in ("jobsets", "secrets")]
+        workload = await start('echo "$TOKEN"', secrets={"TOKEN": "hunter2"})
+        assert [request.status for request in sent(cluster, "POST")] == [201, 409, 201, 409]
+        assert printed(await story(backend, workload)) == b"hunter2\n"
+        assert ([rule.hits for rule in lost], len(cluster.runs)) == ([1, 1], 1)
+
+    async def test_a_create_in_flight_does_not_outlive_the_delete(
+        self, cluster, backend, describe, monkeypatch
+    ):
+        send, arrive, workload = api.Kube.send, asyncio.Event(), describe("true")
+        posted = asyncio.Event()
+
+        async def slow_to_arrive(self, method, *rest, **request):
+            if method == "POST":
+                posted.set()
+                await arrive.wait()
+            return await send(self, method, *rest, **request)
+
+        monkeypatch.setattr(api.Kube, "send", slow_to_arrive)
+        provision = asyncio.create_task(backend.provision(workload, {}))
+        await posted.wait()
+        provision.cancel()
+        deletion = asyncio.create_task(backend.delete(workload.name))
+        await until(lambda: [r for r in sent(cluster, "DELETE") if r.status == 404], "the first delete")
+        arrive.set()
+        await deletion
+        await until(lambda: [r for r in sent(cluster, "POST") if r.status == 201], "the create")
+        assert not cluster.list("JobSet")
+
+    async def test_400_is_final_quoted_and_free_of_secrets(self, cluster, start):
+        secret = "hunter" + "2\nmore"
+        encoded = base64.b64encode(secret.encode()).decode()
+        rule = cluster.proxy.answer(400, f"denied: {secret!r} {encoded}", path="secrets", times=None)
+        with pytest.raises(InfraError, match="400: denied") as raised:
+            await start("true", secrets={"TOKEN": secret})
+        shown = "".join(traceback.format_exception(raised.value))
+        assert "hunter2" not in shown and encoded not in shown
+        assert (raised.value.cause, raised.value.retry, rule.hits) == ("config", False, 1)
+
+    async def test_401_429_and_5xx_pass_at_every_step(self, cluster, backend, start):
+        steps = [("POST", ""), ("GET", "pods.*watch"), ("GET", "jobs.label"), ("GET", "/log"), ("DELETE", "")]
+        rules = [
+            cluster.proxy.answer(s, method=m, path=path) for m, path in steps for s in (429, 500, 401, 503)
+        ]
+        workload = await start("echo whole")
+        events = await story(backend, workload)
+        await backend.delete(workload.name)
+        assert (printed(events), codes(events), cluster.list("JobSet")) == (b"whole\n", {0: 0}, [])
+        assert all(rule.hits for rule in rules)
+
+    @pytest.mark.parametrize(("status", "cause", "retry"), [(401, "config", False), (503, "network", True)])
+    async def test_errors_that_last_are_raised(self, cluster, start, status, cause, retry):
+        cluster.proxy.answer(status, "the server's words", method="POST", times=None)
+        with pytest.raises(InfraError, match=f"{status}: the server's words") as raised:
+            await start("true")
+        assert (raised.value.cause, raised.value.retry) == (cause, retry)
+
+    async def test_an_end_that_falls_in_a_410_is_not_missed(self, cluster, start, follow, gate):
+        follower = await follow(await start(gate.wait)).started()
+        await until(lambda: len(cluster.proxy.open_watches) == 3, "the watches")
+        gone = cluster.proxy.answer(410, path="pods.*watch")
+        listing = cluster.proxy.hang(path="limit=1", times=None)
+        cluster.proxy.cut_watches(expired=True)
+        await until(lambda: listing.hits == 3, "the lists")
+        gate.open()
+        await self.pods(1, "Succeeded")
+        listing.release()
+        assert codes(await follower.end) == {0: 0}
+        await until(lambda: gone.hits and len(cluster.proxy.open_watches) == 3, "the watches again")
+
+    async def test_many_workloads_share_three_watches(self, cluster, start, follow):
+        cluster.hold()
+        for follower in [follow(await start("true")) for _ in range(8)]:
+            await follower.sees(lambda events: only(Tick, events))
+        await until(lambda: len(cluster.proxy.open_watches) == 3, "the watches")
+        assert sum("watch" in request.query for request in cluster.proxy.requests) == 3
+
+    async def test_a_server_that_restarts_costs_no_line(self, cluster, start, follow, gate):
+        follower = follow(await start(f"for n in $(seq 100); do echo $n; sleep 0.02; done\n{gate.wait}"))
+        await follower.sees(printed)
+        await asyncio.to_thread(cluster.restart_api_server)
+        gate.open()
+        events = await follower.end
+        assert (printed(events), codes(events)) == (numbers(100), {0: 0})
+
+    async def test_a_server_that_never_answers_stops_the_ticks_then_the_story(
+        self, cluster, start, follow, monkeypatch
+    ):
+        monkeypatch.setattr(api, "REQUEST_SECONDS", 1)
+        follower = await follow(await start("sleep 300")).started()
+        await follower.sees(lambda events: isinstance(events[-1], Tick))
+        cluster.proxy.hang(times=None)
+        await self.beats(2)
+        ticks = len(only(Tick, follower.events))
+        await self.beats(1)
+        monkeypatch.setattr(watch, "UNREACHABLE_SECONDS", 0)
+        with pytest.raises(InfraError, match=r"out of reach.*did not answer") as raised:
+            await follower.end
+        assert (raised.value.cause, raised.value.retry) == ("network", False)
+        assert len(only(Tick, follower.events)) == ticks
+
+    async def test_a_log_out_of_reach_is_not_silence(self, cluster, start, follow, monkeypatch):
+        monkeypatch.setattr(logs, "QUIET_SECONDS", 1)
+        rule = cluster.proxy.hang(path="/log", times=None)
+        follower = await follow(await start("echo late; sleep 300")).started()
+        ticks = len(only(Tick, follower.events))
+        await until(lambda: rule.hits > 1, "a second try")
+        assert len(only(Tick, follower.events)) == ticks
+        rule.release()
+        await follower.sees(lambda events: printed(events) and isinstance(events[-1], Tick))
+
+    async def test_dropped_log_streams_lose_and_double_nothing(self, cluster, start, follow):
+        script = "for n in $(seq 0 19); do seq $((n * 500 + 1)) $((n * 500 + 500)); sleep 0.05; done"
+        follower = follow(await start(script))
+        await follower.sees(printed)
+        for cleanly in (True, False) * 3:
+            cluster.drop_log_streams(cleanly)
+            await self.beats(1)
+        assert printed(await follower.end) == numbers(10000)
+
+    async def test_a_rotation_while_away_is_marked(self, cluster, backend, start, gate):
+        workload = await start(f"echo before\n{gate.wait}\necho after")
+        output = (await story(backend, workload, stop=printed))[-1]
+        cluster.rotate_log((await self.pods())[0])
+        gate.open()
+        assert printed(await story(backend, workload, {output.log: output.cursor})) == GAP + b"after\n"
+
+    async def test_a_log_that_cannot_be_read_says_so(self, cluster, run, monkeypatch):
+        monkeypatch.setattr(logs, "NEEDED_SECONDS", 0.3)
+        cluster.proxy.answer(500, "No agent available", path="/log", times=None)
+        events = await run("exit 3")
+        assert codes(events) == {0: 3}
+        assert b"could not be read" in printed(events) and b"No agent available" in printed(events)
+
+    async def test_a_name_that_is_no_workloads_deletes_nothing(self, cluster, backend):
+        for name in ("", "..", "a/../b", "?labelSelector="):
+            await backend.delete(name)
+        assert not sent(cluster, "DELETE")

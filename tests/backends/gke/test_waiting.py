@@ -1,0 +1,51 @@
+import pytest
+
+from seatrial.backends.gke import waiting
+from seatrial.backends.gke.sighting import Seen, Sighting
+
+METADATA = {"uid": "1", "name": "sample", "resourceVersion": "1"}
+TOO_BIG = "insufficient quota for google.com/tpu in flavor a, request > maximum capacity (8 > 4)"
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "cause"),
+    [
+        ("Pending", TOO_BIG, "capacity"),
+        ("Pending", "flavor a doesn't match node affinity", "capacity"),
+        (
+            "Pending",
+            f"{TOO_BIG}, insufficient unused quota for google.com/tpu in flavor b, 4 more needed",
+            None,
+        ),
+        (
+            "Pending",
+            'flavor a doesn\'t match node affinity, topology "b" allows to fit only 1 out of 2',
+            None,
+        ),
+        ("Inadmissible", "LocalQueue nightly doesn't exist", "config"),
+        ("Inadmissible", "ClusterQueue cluster-queue is inactive", None),
+    ],
+)
+def test_only_what_no_flavor_can_take_is_hopeless(reason, message, cause):
+    quota = {"type": "QuotaReserved", "status": "False", "reason": reason, "message": message}
+    sighting = Sighting("sample", "JobSet", queued=True)
+    sighting.see("Workload", {"metadata": dict(METADATA), "spec": {}, "status": {"conditions": [quota]}})
+    assert [obstacle.cause for obstacle in waiting.obstacles(sighting, [], "")] == [cause] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "grace"),
+    [
+        ("InvalidImageName", "couldn't parse image name", 0),
+        ("ErrImagePull", 'failed to resolve reference "r/timeout-test:1": not found', 30),
+        ("ErrImagePull", "unexpected status: 403 Forbidden", 30),
+        ("ErrImagePull", "unexpected status: 503 Service Unavailable", 600),
+        ("ErrImagePull", "dial tcp: i/o timeout", 600),
+        ("ErrImagePull", "pull QPS exceeded", 600),
+    ],
+)
+def test_a_busy_registry_gets_more_time_than_a_missing_image(reason, message, grace):
+    status = {"name": "main", "state": {"waiting": {"reason": reason, "message": message}}}
+    pod = Seen({"metadata": METADATA, "status": {"containerStatuses": [status]}})
+    [obstacle] = waiting.obstacles(Sighting("sample", "Job", queued=False), [pod], "")
+    assert (obstacle.cause, obstacle.grace) == ("image", grace)
