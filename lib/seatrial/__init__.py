@@ -13,6 +13,8 @@ _EXPORTS = {
     "spec.targets": ["GkeCluster", "Local", "NodePool"],
     "spec.test": ["Test"],
     "site.block": ["Site"],
+    "engine.comebacks": ["revive"],
+    "engine.janitor": ["janitor"],
     "engine.subflow": ["run_test"],
     "engine.suite": ["suite"],
     "engine.tasks": ["cleanup", "provision", "provisioned", "run_workload", "validate_metrics"],

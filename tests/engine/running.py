@@ -25,20 +25,24 @@ class Night:
         return {id: result.verdict for id, result in self.results.items()}
 
 
+async def night_of(flow, news=None, **parameters):
+    """All progress is added to `news` as it comes."""
+    news = [] if news is None else news
+    on_progress.set(news.append)
+    state = await flow(**parameters, return_state=True)
+    return Night(state, {each.id: each.result for each in news if each.result})
+
+
 def run_flow(flow, **parameters):
-    results = {}
-
-    async def watch():
-        on_progress.set(lambda news: news.result and results.update({news.id: news.result}))
-        return await flow(**parameters, return_state=True)
-
-    return Night(asyncio.run(watch()), results)
+    return asyncio.run(night_of(flow, **parameters))
 
 
-def run_tests(*tests, site=None, retries=0, **settings):
-    """With `retries`, a failed run starts again as the same flow run."""
-    flow = suite(team="testing", name="sample", **settings)(lambda: tests)
-    return run_flow(flow.with_options(retries=retries), site=site)
+def suite_of(*tests, name="sample", **settings):
+    return suite(team="testing", name=name, **settings)(lambda: tests)
+
+
+def run_tests(*tests, site=None, **settings):
+    return run_flow(suite_of(*tests, **settings), site=site)
 
 
 def subflows(client, run_id):

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from seatrial import BadInput, Site, Test, Threshold, suite
+from seatrial import BadInput, Local, Site, Test, Threshold, suite
 from seatrial.engine.discover import find_suites
 from seatrial.engine.plan import make_plan, prepare
 
@@ -110,6 +110,21 @@ def test_bad_parameters():
 def test_a_bare_placeholder_in_a_script_is_warned_of():
     [warning] = plan(lambda: [Test(name="t", run="date=1; echo {date} ${date}; echo ${output:-}")]).warnings
     assert "$SEATRIAL_DATE" in warning
+
+
+def test_a_test_that_can_never_fit_is_refused():
+    site = Site(name="small", targets={"local": Local(capacity=8)})
+    tests = [Test(name="t", run="true", accelerator="v5p-8", replicas=slices) for slices in (2, 3)]
+    with pytest.raises(BadInput) as raised:
+        make_plan(suite(team="testing", name="sample")(lambda: tests).definition, site, {})
+    [problem] = raised.value.problems
+    assert "'t-3xv5p-8': it takes 12, and target 'local' has a capacity of 8" in problem
+
+
+def test_a_chain_longer_than_the_period_is_warned_of():
+    assert not plan(chain, {"cron": "0 */3 * * *"}).warnings
+    [warning] = plan(chain, {"cron": "0 4,6 * * *"}).warnings
+    assert "'stable': the timeouts of its chain add up to 3 h, and the suite runs every 2 h" in warning
 
 
 def test_the_flow_shows_its_own_and_the_built_in_parameters():

@@ -1,7 +1,7 @@
 """What every backend does. Every call can be repeated, from any process."""
 
+import datetime as dt
 from collections.abc import AsyncGenerator, Mapping
-from datetime import datetime
 from typing import Any, Protocol, Self
 
 from pydantic import BaseModel
@@ -19,7 +19,12 @@ class Resource(BaseModel):
     run_id: str
     suite: str
     test_id: str
-    expires_at: datetime
+    target: str
+    size: int
+    date: dt.date
+    scheduled: bool
+    trial: bool
+    expires_at: dt.datetime
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
@@ -28,6 +33,11 @@ class Resource(BaseModel):
             run_id=workload.run_id,
             suite=workload.suite,
             test_id=workload.test.id,
+            target=workload.test.target,
+            size=workload.test.size,
+            date=workload.date,
+            scheduled=workload.scheduled,
+            trial=workload.trial,
             expires_at=workload.expires_at,
         )
 
@@ -54,6 +64,9 @@ class Backend(Protocol):
 
     async def owned(self) -> list[Resource]:
         """All that carries this site's label."""
+
+    async def tidy(self, dry_run: bool = False) -> list[str]:
+        """Give back what is shared and that no workload needs, such as a node pool's nodes. Names each."""
 
     async def close(self) -> None:
         """Drop connections. Workloads go on."""

@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.history import history, logs
+from seatrial.cli.janitor import janitor
 from seatrial.cli.metrics import metrics
 from seatrial.cli.plan import plan
 from seatrial.cli.run import demo, run
@@ -24,7 +25,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui]
+COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui, janitor]
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position)
 

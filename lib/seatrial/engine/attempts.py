@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from prefect import get_run_logger
 
 from seatrial import storage
+from seatrial.engine import hardware
 from seatrial.engine.images import image_for
 from seatrial.engine.record import Entry
 from seatrial.engine.run import Run
@@ -19,14 +20,30 @@ from seatrial.spec.workload import Workload
 T = TypeVar("T")
 
 
-async def current(run: Run, test: Test) -> Entry:
-    """The attempt that passed, or the one that is under way, or else a new one."""
+async def provide(run: Run, test: Test) -> Workload:
+    """The workload of the attempt that passed, or of the one that is under way, or else of a new one."""
     entry = await run.record.entry(test.id)
-    if entry and entry.result and entry.result.passed:
-        return entry
-    if entry and not entry.result and (entry.outcome or await _exists(run, entry.workload)):
-        return entry
+    if entry and (entry.result.passed if entry.result else entry.outcome):
+        return entry.workload
+    if entry and not entry.result and await _exists(run, entry.workload):
+        return await _create(run, entry.workload)
     image = await image_for(run, test)
+    async with hardware.turn(run, test):
+        return await _create(run, await _begin(run, test, image, entry))
+
+
+async def _create(run: Run, workload: Workload) -> Workload:
+    run.live[workload.name] = workload
+    secrets = {name: run.secrets.get(name, "") for name in workload.test.secrets}
+    try:
+        await run.backend(workload.target).provision(workload, secrets)
+    except BaseException as error:
+        await uninterrupted(abandon(run, workload, error))
+        raise
+    return workload
+
+
+async def _begin(run: Run, test: Test, image: str | None, entry: Entry | None) -> Workload:
     workload = Workload(
         test=test,
         target=run.site.targets[test.target],
@@ -38,17 +55,17 @@ async def current(run: Run, test: Test) -> Entry:
         created_at=datetime.now(UTC),
         output_root=run.site.output_root,
         image=image,
+        scheduled=run.flow_run.auto_scheduled,
+        trial=run.trial,
         needs=tuple([await _output_of(run, test, id) for id in test.needs]),
     )
     has_failed = bool(entry and (entry.has_failed or (entry.result and entry.result.verdict == "failed")))
-    await run.record.save(
-        entry := Entry(workload=workload, round=run.record.header.round, has_failed=has_failed)
-    )
-    return entry
+    await run.record.save(Entry(workload=workload, round=run.record.header.round, has_failed=has_failed))
+    return workload
 
 
 async def _exists(run: Run, workload: Workload) -> bool:
-    return any(resource.name == workload.name for resource in await run.backend(workload).owned())
+    return any(resource.name == workload.name for resource in await run.backend(workload.target).owned())
 
 
 async def _output_of(run: Run, test: Test, needed: str) -> str:
@@ -115,7 +132,7 @@ async def tolerate(run: Run, test_id: str, doing: str, work: Awaitable[object]) 
 
 
 async def release(run: Run, workload: Workload) -> None:
-    deletion = run.backend(workload).delete(workload.name)
+    deletion = run.backend(workload.target).delete(workload.name)
     if await tolerate(run, workload.test.id, f"delete workload {workload.name}", deletion):
         run.live.pop(workload.name, None)
     if run.composed and not run.live:
@@ -124,7 +141,8 @@ async def release(run: Run, workload: Workload) -> None:
 
 async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
     """End an attempt early: on an error, or when the run is stopped and will not come back."""
-    if not isinstance(reason, Exception) and await run.comes_back():
+    for_good = isinstance(reason, Exception) or workload.test.id in run.cancelled
+    if not for_good and await run.comes_back():
         return
     await release(run, workload)
     entry = await entry_of(run, workload)

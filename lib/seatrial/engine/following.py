@@ -27,7 +27,7 @@ async def follow(run: Run, workload: Workload) -> Outcome:
     narrator = Narrator(workload.test.id)
     patience = asyncio.timeout(max(workload.expires_at - datetime.now(UTC), REPLAY_TIME).total_seconds())
     try:
-        async with patience, aclosing(run.backend(workload).follow(workload, cursors)) as events:
+        async with patience, aclosing(run.backend(workload.target).follow(workload, cursors)) as events:
             async for event in events:
                 match event:
                     case Waiting():

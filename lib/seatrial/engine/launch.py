@@ -1,13 +1,14 @@
 """Run a suite in this process, for someone who is watching."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from seatrial.engine import run
 from seatrial.engine.plan import Plan, prepare
 from seatrial.engine.suite import Suite
 from seatrial.site.load import load_site
-from seatrial.spec.errors import BadInput
+from seatrial.spec.errors import InfraError
 from seatrial.spec.result import Progress, Result
 
 
@@ -26,7 +27,8 @@ async def launch(
     def watch(progress: Progress) -> None:
         if progress.result:
             results[progress.id] = progress.result
-        on_progress(progress)
+        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
+            on_progress(progress)
 
     typed, _ = suite.definition.bind(parameters | {"site": site_ref})
     token = run.on_progress.set(watch)
@@ -35,5 +37,5 @@ async def launch(
     finally:
         run.on_progress.reset(token)
     if len(results) < len(plan.tests):
-        raise BadInput(state.message or "the run ended early")
+        raise InfraError(f"the run ended early: {state.message}")
     return [results[test.id] for test in plan.tests]

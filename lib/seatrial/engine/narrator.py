@@ -19,11 +19,18 @@ class Narrator:
         self._id = test_id
         self._logger = get_run_logger()
         self._news: str | None = None
+        self._told = False
         self._next_line = time.monotonic() + FIRST_LINE_SECONDS
 
     def waiting(self, reason: str) -> None:
         on_progress.get()(Progress(self._id, "waiting", one_line(reason)))
         self._news = f"Waiting: {one_line(reason)}"
+
+    def queued(self, reason: str) -> None:
+        self.waiting(reason)
+        if not self._told:  # it may be long before there is other news
+            self._next_line = 0
+        self.tick()
 
     def running(self, output: bytes = b"") -> None:
         if line := last_line(output[-2000:].decode(errors="replace")):
@@ -34,6 +41,7 @@ class Narrator:
     def tick(self) -> None:
         if self._news and time.monotonic() >= self._next_line:
             self._logger.info("%s", self._news)
+            self._told = True
             self._news, self._next_line = None, time.monotonic() + LINE_SECONDS
 
 

@@ -8,14 +8,15 @@ from typing import Any
 from prefect import State, get_client, get_run_logger
 from prefect.artifacts import acreate_table_artifact
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.states import Completed, Crashed, Failed
+from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from seatrial.engine import attempts
+from seatrial.engine import attempts, comebacks
 from seatrial.engine.context import open_run, runs, site_for, this_flow
 from seatrial.engine.definition import Definition
 from seatrial.engine.plan import Plan, prepare
 from seatrial.engine.record import Entry
 from seatrial.engine.run import Run, one_line
+from seatrial.engine.schedules import overtaken
 from seatrial.engine.subflow import run_test, state_of
 from seatrial.report.markdown import results_table, summary
 from seatrial.spec.errors import BadInput, InfraError
@@ -28,6 +29,8 @@ from seatrial.spec.workload import Workload
 async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State[Any]:
     flow_run, _ = this_flow()
     logger = get_run_logger()
+    if late := await overtaken(flow_run):
+        return late
     try:
         site = await site_for(flow_run, parameters.get("site"))
         plan, secrets = await prepare(definition, site, parameters)
@@ -46,6 +49,8 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
             await attempts.tolerate(
                 run, run.suite, "close the subflows of the last try", _close_leftovers(run)
             )
+            if await _came_back_too_often(run):
+                return await _give_up(run)
         await _run_all(run, plan)
     finally:
         await attempts.uninterrupted(run.disconnect())
@@ -53,7 +58,19 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
     results = [run.results[test.id] for test in plan.tests]
     table = acreate_table_artifact(results_table(results), distinct_slug(run.suite), summary(results))
     await attempts.tolerate(run, run.suite, "publish the table of results", table)
-    return _final_state(results, plan.trial)
+    return Cancelled(message=summary(results)) if run.stopped else _final_state(results, plan.trial)
+
+
+async def _came_back_too_often(run: Run) -> bool:
+    async with get_client() as client:
+        return comebacks.count(await client.read_flow_run_states(run.flow_run.id)) > comebacks.MAX_COMEBACKS
+
+
+async def _give_up(run: Run) -> State[Any]:
+    error = InfraError(f"the flow's process was lost {comebacks.MAX_COMEBACKS + 1} times", "node_lost")
+    await asyncio.gather(*(attempts.abandon(run, workload, error) for workload in await _under_way(run)))
+    await _end_round(run)
+    return Failed(message=f"Gave up, since {error}. Find out why, then Retry.")
 
 
 async def _run_all(run: Run, plan: Plan) -> None:

@@ -24,7 +24,8 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for test in self.tests for warning in find.warnings(test)]
+        overruns = find.overruns(self.definition.cron, self.tests) if self.definition.cron else ()
+        return [*overruns, *(warning for test in self.tests for warning in find.warnings(test))]
 
     def preview(self, test: Test) -> Workload:
         """A first attempt as it would be, in a run whose id is not known yet."""

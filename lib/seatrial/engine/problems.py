@@ -4,14 +4,16 @@ import re
 import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import islice, pairwise
 
 from cronsim import CronSim, CronSimError
 
 from seatrial.backends.registry import is_reference
 from seatrial.engine.definition import BUILT_IN, Definition
+from seatrial.judge.verdict import spoken
 from seatrial.site.block import Site
 from seatrial.spec.errors import suggest
 from seatrial.spec.test import Test
@@ -62,6 +64,11 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
     else:
         target = site.targets[test.target]
         yield from target.problems(test)
+        if target.capacity and test.size > target.capacity:
+            yield (
+                f"it takes {test.size}, and target {test.target!r} has a capacity of {target.capacity}, "
+                "so it can never run; raise the capacity, or choose another target"
+            )
         if target.kind == "gke" and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"
     for field, script in (("setup", test.setup), ("run", test.run)):
@@ -78,6 +85,25 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
 def warnings(test: Test) -> Iterator[str]:
     for name in sorted(set(PLACEHOLDER.findall(f"{test.setup or ''}\n{test.run}"))):
         yield f"test {test.id!r}: scripts are not templated, so {{{name}}} stays; use $SEATRIAL_{name.upper()}"
+
+
+def overruns(cron: str, tests: Sequence[Test]) -> Iterator[str]:
+    """A warning, if the longest chain may still be running when the suite is next due."""
+    period = min(
+        (b - a for a, b in pairwise(islice(CronSim(cron, datetime.now(UTC)), 100))), default=timedelta.max
+    )
+    by_id = {test.id: test for test in tests}
+    ends: dict[str, timedelta] = {}
+    for id in TopologicalSorter({test.id: test.predecessors for test in tests}).static_order():
+        ends[id] = by_id[id].timeout + max(
+            (ends[other] for other in by_id[id].predecessors), default=timedelta(0)
+        )
+    last = max(ends, key=ends.__getitem__)
+    if ends[last] > period:
+        yield (
+            f"test {last!r}: the timeouts of its chain add up to {spoken(ends[last])}, and the suite runs every "
+            f"{spoken(period)}; a test that is still live then is skipped"
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -11,11 +11,12 @@ from typing import Any
 from prefect import get_client
 from prefect.client.schemas.objects import FlowRun, StateType
 
-from seatrial.backends.base import Backend
+from seatrial.backends.base import Backend, Resource
 from seatrial.engine.masking import Masker
 from seatrial.engine.record import Record
 from seatrial.site.block import Site
 from seatrial.spec.result import Progress, Result, Verdict
+from seatrial.spec.targets import Target
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 
@@ -41,6 +42,15 @@ class Run:
     warnings: dict[str, list[str]] = field(default_factory=dict)  # for each test's next result
     starting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STARTING_AT_ONCE))
     pinning: dict[str, asyncio.Task[str | None]] = field(default_factory=dict)  # by image
+    lines: dict[str, asyncio.Lock] = field(default_factory=dict)  # of tests that wait for room, by target
+    listing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    from_earlier_nights: dict[str, list[Resource]] = field(default_factory=dict)  # by target
+    subflows: dict[str, tuple[str, asyncio.Task[Result]]] = field(
+        default_factory=dict
+    )  # each test and its work
+    watcher: asyncio.Task[None] | None = None
+    cancelled: set[str] = field(default_factory=set)  # tests that a person stopped
+    stopped: bool = False  # whether a person stopped the whole run
     _backends: dict[str, Backend] = field(default_factory=dict)
     _comes_back: asyncio.Task[bool] | None = None
 
@@ -56,11 +66,11 @@ class Run:
     def masker(self) -> Masker:
         return Masker(self.secrets.values())
 
-    def backend(self, workload: Workload) -> Backend:
-        """By the workload's own copy of its target, which the site may have moved since."""
-        key = workload.target.model_dump_json()
+    def backend(self, target: Target) -> Backend:
+        """A workload has its own copy of its target, which the site may have moved since."""
+        key = target.model_dump_json()
         if key not in self._backends:
-            self._backends[key] = self.site.backend(workload.target)
+            self._backends[key] = self.site.backend(target)
         return self._backends[key]
 
     async def disconnect(self) -> None:

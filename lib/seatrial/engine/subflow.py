@@ -1,5 +1,6 @@
 """One test as a Prefect subflow: its attempts, and the state that shows its verdict."""
 
+import asyncio
 import re
 from contextlib import AsyncExitStack
 from typing import Any
@@ -13,7 +14,9 @@ from prefect.utilities.engine import link_state_to_flow_run_result
 from seatrial.engine import attempts
 from seatrial.engine.context import run_for, runs, this_flow
 from seatrial.engine.run import Run, on_progress
+from seatrial.engine.schedules import still_live
 from seatrial.engine.tasks import provisioned, run_workload, validate_metrics
+from seatrial.engine.watcher import watched
 from seatrial.spec.errors import InfraError
 from seatrial.spec.result import Progress, Result
 from seatrial.spec.test import Test
@@ -50,12 +53,31 @@ async def _standing_result(run: Run, test: Test) -> Result | None:
     return entry.result if entry.result.passed or (this_round and entry.result.verdict != "error") else None
 
 
+async def _unless_cancelled(run: Run, test: Test, subflow_id: str) -> Result:
+    if not run.stopped:
+        work = asyncio.create_task(_settle(run, test))
+        try:
+            with watched(run, subflow_id, test.id, work):
+                return await work
+        except asyncio.CancelledError:
+            this = asyncio.current_task()
+            if test.id not in run.cancelled or (this and this.cancelling()):
+                raise
+    return run.results.get(test.id) or await _without_attempt(
+        run, test, verdict="cancelled", headline="cancelled"
+    )
+
+
 async def _settle(run: Run, test: Test) -> Result:
     for id in test.needs:
         if id in run.results and not run.results[id].passed:
             return await _without_attempt(
                 run, test, verdict="skipped", headline=f"needs {id}, which did not pass"
             )
+    under_way = any(workload.test.id == test.id for workload in run.live.values())
+    if not under_way and (other := await still_live(run, test)):
+        headline = f"its run of {other.date} is still live, as {other.name}"
+        return await _without_attempt(run, test, verdict="skipped", headline=headline)
     result = await _attempt(run, test)
     for _ in range(run.site.retries):
         if not (result.verdict == "error" and result.retry):
@@ -90,7 +112,7 @@ async def _in_subflow(run: Run, test: Test) -> Result:
         id = str(this_flow()[0].id)
         runs[id] = run
         try:
-            result = await _settle(run, test)
+            result = await _unless_cancelled(run, test, id)
         finally:
             del runs[id]
         return state_of(result)

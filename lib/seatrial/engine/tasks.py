@@ -21,20 +21,8 @@ from seatrial.spec.workload import Workload
 @task(cache_policy=NO_CACHE, persist_result=False, retries=0)
 async def provision(test: Test, site: str | None = None) -> Workload:
     """Create the test's workload, or adopt the one that this flow run has already."""
-    run = await run_for(test, site)
-    entry = await attempts.current(run, test)
-    workload = entry.workload
-    if not entry.outcome:
-        run.live[workload.name] = workload
-        secrets = {name: run.secrets.get(name, "") for name in workload.test.secrets}
-        try:
-            await run.backend(workload).provision(workload, secrets)
-        except BaseException as error:
-            await attempts.uninterrupted(attempts.abandon(run, workload, error))
-            raise
-        get_run_logger().info(
-            "Attempt %d is %s; output in %s", workload.attempt, workload.name, workload.output
-        )
+    workload = await attempts.provide(await run_for(test, site), test)
+    get_run_logger().info("Attempt %d is %s; output in %s", workload.attempt, workload.name, workload.output)
     return workload
 
 

@@ -40,6 +40,7 @@ class Site(Block):
         gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
         endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
         image_timeout: How long to wait for a nightly image that is not pushed yet.
+        janitor_grace: How long the janitor spares a workload after its run has ended.
         retries: How often a test is tried again after a fault of the infrastructure.
     """
 
@@ -56,6 +57,7 @@ class Site(Block):
     gcp_credentials: str | None = None
     endpoints: dict[str, str] = Field(default_factory=dict)
     image_timeout: Duration = timedelta(hours=2)
+    janitor_grace: Duration = timedelta(minutes=15)
     retries: int = Field(default=2, ge=0, le=10)
 
     @property

@@ -15,7 +15,12 @@ from seatrial.spec.test import Test
 MAX_NODES = 65_000
 
 
-class Local(Spec):
+class _Target(Spec):
+    # What all of the site's tests may hold here at once, in chips or GPUs, and otherwise in hosts.
+    capacity: int | None = Field(default=None, ge=1)
+
+
+class Local(_Target):
     """Processes on the machine that runs the flow. An image and an accelerator are only labels here."""
 
     kind: Literal["local"] = "local"
@@ -32,7 +37,7 @@ class NodePool(Spec):
     size: int = Field(ge=1, le=MAX_NODES)
 
 
-class GkeCluster(Spec):
+class GkeCluster(_Target):
     """A GKE cluster, by default as xpk makes it. See docs/gke.md for each field."""
 
     kind: Literal["gke"] = "gke"

@@ -110,6 +110,11 @@ class Test(Spec):
         return parse_accelerator(self.accelerator) if self.accelerator else None
 
     @property
+    def size(self) -> int:
+        """What it takes of a target's capacity."""
+        return self.replicas * ((self.hardware.chips or self.hardware.hosts) if self.hardware else 1)
+
+    @property
     def predecessors(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.needs + self.after))
 

@@ -100,6 +100,11 @@ def append(url: str, data: bytes) -> None:
                 file.write(data)
 
 
+def remove(url: str) -> None:
+    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+        filesystem.rm_file(url)
+
+
 def find(pattern: str) -> list[File]:
     """The files that match a glob, and all files inside the folders that match it, in name order."""
     found: dict[str, dict[str, Any]] = {}

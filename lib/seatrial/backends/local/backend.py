@@ -90,6 +90,9 @@ class LocalBackend:
                     resources.append(Resource.model_validate_json(Folder(path).labels.read_bytes()))
         return resources
 
+    async def tidy(self, dry_run: bool = False) -> list[str]:
+        return []
+
     async def close(self) -> None:
         pass
 

@@ -1,0 +1,46 @@
+"""A run whose process died comes back by itself, at most three times."""
+
+from collections.abc import Sequence
+from typing import Any
+from uuid import UUID
+
+from prefect import State, flow, get_client
+from prefect.states import AwaitingRetry, Completed, Failed
+
+MAX_COMEBACKS = 3
+REVIVED = "Seatrial brings it back after a crash."
+
+
+def count(states: Sequence[State[Any]]) -> int:
+    """How often it was started again since a person last did so."""
+    comebacks, tried, previous = 0, False, None
+    for state in sorted(states, key=lambda state: state.timestamp):
+        if state.is_scheduled() and previous and not previous.is_scheduled():
+            if previous.is_final() and state.message != REVIVED:
+                comebacks = 0
+            elif tried:  # a worker may report one crash twice
+                comebacks += 1
+            tried = False
+        tried = tried or state.is_pending() or state.is_running()
+        previous = state
+    return comebacks
+
+
+@flow(name="seatrial-revive", persist_result=False)
+async def revive(flow_run_id: UUID) -> State[Any]:
+    """Start a crashed run again, so that it re-attaches to its workloads. An automation calls this."""
+    async with get_client() as client:
+        run = await client.read_flow_run(flow_run_id)
+        if not (run.deployment_id and run.state and run.state.is_crashed()):
+            return Completed(message=f"{run.name} is not a crashed run of a deployment.")
+        states = sorted(await client.read_flow_run_states(run.id), key=lambda state: state.timestamp)
+        before = [state for state in states if not state.is_crashed()][-1]
+        if before.is_cancelling() or before.is_final():
+            return Completed(message=f"{run.name} was {before.name} before it crashed.")
+        again: State[Any] = AwaitingRetry(message=REVIVED)
+        if count([*states, again.model_copy(update={"timestamp": states[-1].timestamp})]) > MAX_COMEBACKS:
+            return Failed(
+                message=f"{run.name} has come back {MAX_COMEBACKS} times. Find out why, then Retry it."
+            )
+        await client.set_flow_run_state(run.id, again)
+    return Completed(message=f"{run.name} starts again.")

@@ -1,0 +1,112 @@
+"""Remove what no run is going to clean up."""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+from uuid import UUID
+
+from prefect import State, flow, get_client, get_run_logger
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.states import Completed, Failed
+
+from seatrial.backends.base import Backend, Resource
+from seatrial.engine.context import site_for, this_flow
+from seatrial.engine.run import one_line
+from seatrial.engine.schedules import overtaken
+from seatrial.site.block import Site
+
+PAGE = 200  # the most runs that Prefect gives at once
+PREFECT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Removal:
+    target: str
+    name: str
+    reason: str
+
+
+@dataclass
+class Sweep:
+    removed: list[Removal] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    seen: set[str] = field(default_factory=set)  # two targets may share a cluster
+
+
+async def sweep(site: Site, dry_run: bool) -> Sweep:
+    """Trouble on one target does not stop the others."""
+    report = Sweep()
+    await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
+    return report
+
+
+async def _sweep_target(site: Site, target: str, dry_run: bool, report: Sweep) -> None:
+    backend = site.backend(target)
+    try:
+        resources = [resource for resource in await backend.owned() if resource.name not in report.seen]
+        report.seen |= {resource.name for resource in resources}
+        ends = await _ends({resource.run_id for resource in resources}, report)
+        due = [(resource, why) for resource in resources if (why := _reason(resource, ends, site))]
+        await asyncio.gather(*(_remove(backend, resource, why, dry_run, report) for resource, why in due))
+        report.removed += [Removal(target, name, "no test needs it") for name in await backend.tidy(dry_run)]
+    except Exception as error:
+        report.problems.append(f"target {target!r}: {error}")
+    finally:
+        await backend.close()
+
+
+async def _remove(backend: Backend, resource: Resource, why: str, dry_run: bool, report: Sweep) -> None:
+    try:
+        if not dry_run:
+            await backend.delete(resource.name)
+    except Exception as error:
+        report.problems.append(f"target {resource.target!r}: could not remove {resource.name}: {error}")
+    else:
+        report.removed.append(
+            Removal(resource.target, resource.name, f"{resource.suite}/{resource.test_id}: {why}")
+        )
+
+
+def _reason(resource: Resource, ends: dict[str, State[Any]], site: Site) -> str | None:
+    now = datetime.now(UTC)
+    if resource.expires_at < now:
+        return f"it expired at {resource.expires_at:%Y-%m-%d %H:%M %Z}"
+    if (end := ends.get(resource.run_id)) and now - end.timestamp > site.janitor_grace:
+        return f"its run ended {end.name} at {end.timestamp:%Y-%m-%d %H:%M %Z}"
+    return None
+
+
+async def _ends(run_ids: set[str], report: Sweep) -> dict[str, State[Any]]:
+    """The final states that Prefect knows of. A run that it does not know may well be alive."""
+    ends: dict[str, State[Any]] = {}
+    remaining = iter(run_ids)
+    try:
+        while page := [UUID(id) for id in islice(remaining, PAGE)]:
+            async with asyncio.timeout(PREFECT_SECONDS), get_client() as client:
+                runs = await client.read_flow_runs(
+                    flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=page))
+                )
+            ends |= {str(run.id): run.state for run in runs if run.state and run.state.is_final()}
+    except Exception as error:
+        report.problems.append(f"Prefect cannot be reached, so only what has expired is removed: {error!r}")
+    return ends
+
+
+@flow(name="seatrial-janitor", persist_result=False)
+async def janitor(site: str | None = None, dry_run: bool = False) -> State[Any]:
+    """Remove the site's workloads that have expired or whose run has ended, and scale idle node pools down."""
+    flow_run, _ = this_flow()
+    if late := await overtaken(flow_run):
+        return late
+    report = await sweep(await site_for(flow_run, site), dry_run)
+    logger, verb = get_run_logger(), "Would remove" if dry_run else "Removed"
+    for problem in report.problems:
+        logger.error("%s", problem)
+    if report.removed:
+        logger.warning("%s:\n%s", verb, "\n".join(f"{each.name}: {each.reason}" for each in report.removed))
+    message = f"{verb} {', '.join(each.name for each in report.removed) or 'nothing'}"
+    if report.problems:
+        return Failed(message=one_line(f"{report.problems[0]}. {message}"))
+    return Completed(message=one_line(message))

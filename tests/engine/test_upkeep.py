@@ -1,0 +1,128 @@
+"""The janitor, comebacks and schedules."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from uuid import uuid4
+
+import pytest
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.settings import temporary_settings
+from prefect.states import AwaitingRetry, Cancelling, Crashed, Pending, Running
+
+from seatrial import Site, Test, janitor, revive
+from seatrial.engine.janitor import sweep
+from seatrial.engine.schedules import overtaken
+from tests.engine.running import processes_of, run_flow, suite_of
+from tests.helpers import workload_of
+
+SITE = Site(name="embedded", janitor_grace=timedelta(microseconds=1))
+NOW = datetime.now(UTC)
+
+
+@pytest.fixture
+def leave(home):
+    """Leaves a workload running, as a flow that died does."""
+
+    def leave(name, site=SITE, **fields):
+        workload = workload_of(Test(name=name, run="sleep 600"), home / "output", site=site.name, **fields)
+        asyncio.run(site.backend("local").provision(workload, {}))
+        left.append((site, workload))
+        return workload.name
+
+    left = []
+    yield leave
+    for site, workload in left:
+        asyncio.run(site.backend("local").delete(workload.name))
+
+
+@pytest.fixture
+def deployment(prefect):
+    nightly = DeploymentScheduleCreate(schedule=CronSchedule(cron="0 0 1 1 *"))
+    return prefect.create_deployment(
+        prefect.create_flow_from_name("any"), name=uuid4().hex, schedules=[nightly]
+    )
+
+
+def run_through(prefect, deployment, *states):
+    id = prefect.create_flow_run_from_deployment(deployment).id
+    for state in states:
+        prefect.set_flow_run_state(id, state(), force=True)
+    return id
+
+
+def alive(site=SITE):
+    return {resource.test_id for resource in asyncio.run(site.backend("local").owned())}
+
+
+def test_the_janitor_removes_only_what_is_due(prefect, deployment, leave, home):
+    expired = {"created_at": NOW - timedelta(days=1)}
+    due = {
+        leave("expired", **expired),
+        leave("orphan", run_id=str(run_through(prefect, deployment, Running, Crashed))),
+    }
+    leave("busy", run_id=str(run_through(prefect, deployment, Running)))
+    leave("returning", run_id=str(run_through(prefect, deployment, Running, Crashed, AwaitingRetry)))
+    leave("unknown")
+    leave("foreign", site=Site(name="other"), **expired)
+
+    assert {each.name for each in asyncio.run(sweep(SITE, dry_run=True)).removed} == due
+    assert len(alive()) == 5
+    state = run_flow(janitor).state
+    assert state.is_completed()
+    assert "expired" in state.message
+    assert alive() == {"orphan", "busy", "returning", "unknown"}, "15 minutes have not passed"
+    [removal] = asyncio.run(sweep(SITE, dry_run=False)).removed
+    assert "sample/orphan: its run ended Crashed" in removal.reason
+    assert alive() == {"busy", "returning", "unknown"}
+    assert alive(Site(name="other")) == {"foreign"}
+    assert not processes_of(home / "output/sample/orphan")
+
+
+def test_without_prefect_the_janitor_removes_only_what_has_expired(leave):
+    leave("expired", created_at=NOW - timedelta(days=1))
+    leave("young")
+    with temporary_settings({"api.url": "http://127.0.0.1:1/api"}):
+        report = asyncio.run(sweep(SITE, dry_run=False))
+    assert "Prefect cannot be reached" in report.problems[0]
+    assert alive() == {"young"}
+
+
+def test_a_crashed_run_comes_back_three_times_after_each_retry(prefect, deployment):
+    id = run_through(prefect, deployment)
+
+    def comes_back(*states):
+        for state in states:
+            prefect.set_flow_run_state(id, state(), force=True)
+        asyncio.run(revive.fn(id))
+        return prefect.read_flow_run(id).state.is_scheduled()
+
+    crash = (Pending, Running, Crashed)
+    assert comes_back(*crash)
+    assert comes_back(Crashed), "a second report of the same crash"
+    assert comes_back(Pending, Running, AwaitingRetry, *crash), "an eviction counts too"
+    assert not comes_back(*crash)
+    assert comes_back(AwaitingRetry, *crash)
+    assert not comes_back(Pending, Running, Cancelling, Crashed)
+
+
+def test_a_scheduled_run_does_not_catch_up(prefect, deployment):
+    run = prefect.read_flow_run(run_through(prefect, deployment, Running))
+
+    def end(**fields):
+        late = {"auto_scheduled": True, "expected_start_time": NOW - timedelta(days=400)}
+        return asyncio.run(overtaken(run.model_copy(update=late | fields)))
+
+    assert end().is_cancelled()
+    assert "is due already" in end().message
+    assert end(expected_start_time=NOW) is end(auto_scheduled=False) is end(run_count=2) is None
+
+
+def test_a_test_still_live_from_an_earlier_night_is_skipped(prefect, leave):
+    name = leave("slow", date=NOW.date() - timedelta(days=1))
+    leave("ad-hoc", date=NOW.date())
+    leave("tried", date=NOW.date() - timedelta(days=1), trial=True)
+    tests = [Test(name=name, run="true") for name in ("slow", "ad-hoc", "tried")]
+    night = run_flow(suite_of(*tests), date=NOW.date())
+    assert night.verdicts == {"slow": "skipped", "ad-hoc": "passed", "tried": "passed"}
+    assert name in night.results["slow"].headline
