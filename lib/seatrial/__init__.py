@@ -1,30 +1,8 @@
-"""Prefect flows for nightly ML tests. Names load on first use, so that the command starts quickly."""
+"""Prefect flows for nightly ML tests.
 
-from importlib import import_module
-from typing import Any
+The public names are those in __init__.pyi. They load on first use, so that the command starts quickly.
+"""
 
-_EXPORTS = {
-    "spec.checks": ["Threshold"],
-    "spec.errors": ["BadInput"],
-    "spec.result": ["Result"],
-    "spec.sources": ["JsonLines", "LogPattern", "TensorBoard"],
-    "spec.stores": ["SqliteHistory"],
-    "spec.options": ["GkeOptions"],
-    "spec.targets": ["GkeCluster", "Local", "NodePool"],
-    "spec.test": ["Test"],
-    "site.block": ["Site"],
-    "engine.comebacks": ["revive"],
-    "engine.janitor": ["janitor"],
-    "engine.subflow": ["run_test"],
-    "engine.suite": ["suite"],
-    "engine.tasks": ["cleanup", "provision", "provisioned", "run_workload", "validate_metrics"],
-}
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+import lazy_loader
 
-__all__ = sorted(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'seatrial' has no attribute {name!r}")
-    return getattr(import_module(f"seatrial.{_MODULES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,7 +4,7 @@ from datetime import timedelta
 from seatrial import TensorBoard, Test, Threshold, suite
 
 
-@suite(team="seatrial")  # type: ignore[untyped-decorator]
+@suite(team="seatrial")
 def demo(diverge: bool = False) -> Iterator[Test]:
     """Train a small language model: the pinned settings, then the stable ones."""
     pinned = Test(

@@ -24,20 +24,23 @@ class FileSource(_Source):
 
     _placeholders: ClassVar[dict[str, Any]] = {"path": "."}
 
-    def __init__(self, path: str | None = None, **fields: Any) -> None:
-        super().__init__(**fields if path is None else {"path": path, **fields})
-
 
 class TensorBoard(FileSource):
     """Event files: a glob of files, or of folders to search."""
 
     kind: Literal["tensorboard"] = "tensorboard"
 
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**fields if path is None else {"path": path, **fields})
+
 
 class JsonLines(FileSource):
     """One JSON object a line: xlml's `metrics` and `dimensions`, or MaxText's flat form."""
 
     kind: Literal["jsonlines"] = "jsonlines"
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**fields if path is None else {"path": path, **fields})
 
 
 class LogPattern(_Source):
