@@ -1,7 +1,8 @@
 """What every backend does. Every call can be repeated, from any process."""
 
 import datetime as dt
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from pydantic import BaseModel
@@ -42,6 +43,15 @@ class Resource(BaseModel):
         )
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One thing that was checked before the night. With no problem, it is well."""
+
+    subject: str
+    problem: str | None = None
+    fix: str | None = None
+
+
 class Backend(Protocol):
     """One target of one site. A call that cannot do its job raises `InfraError`."""
 
@@ -67,6 +77,9 @@ class Backend(Protocol):
 
     async def tidy(self, dry_run: bool = False) -> list[str]:
         """Give back what is shared and that no workload needs, such as a node pool's nodes. Names each."""
+
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
+        """Whether all is there that these would need. It changes nothing and takes no hardware."""
 
     async def close(self) -> None:
         """Drop connections. Workloads go on."""
