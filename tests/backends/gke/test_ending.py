@@ -59,23 +59,34 @@ class TestEnding(OnCluster):
         assert verdict(workload, events) == ("error", "preempted", True)
         assert reason in events[-1].message
 
-    async def test_a_late_follower_blames_the_pod_that_was_taken(self, cluster, backend, start, gate):
-        cluster.max_grace = 30
-        script = f"[ $SEATRIAL_HOST_INDEX = 1 ] && trap '' TERM && touch {gate.path}.ready && sleep 300"
-        workload = await start(f"{script}\n{gate.wait}\nexit 1", hosts=2)
-        pods = await self.pods(2)
-        await until(gate.path.with_suffix(".ready").exists, "the trap")
+    @pytest.fixture
+    def fragile_and_stubborn(self, cluster, start, gate, sleepers):
+        """Host 0 exits 3 at the gate, and host 1 outlasts SIGTERM."""
+
+        async def run(**fields):
+            cluster.max_grace = 100
+            first = f"if [ $SEATRIAL_HOST_INDEX = 0 ]; then {gate.wait}; exit 3; fi"
+            workload = await start(f"{first}\ntrap '' TERM\n{sleepers.command}", hosts=2, **fields)
+            await sleepers.reach(1)
+            return workload, await self.pods(2)
+
+        return run
+
+    async def test_a_late_follower_blames_the_pod_that_was_taken(
+        self, cluster, backend, fragile_and_stubborn, gate
+    ):
+        # With restarts, a Job leaves the other pods alone until a deleted one has ended.
+        workload, pods = await fragile_and_stubborn(options=GkeOptions(max_restarts=1))
         cluster.delete("Pod", pods[1]["metadata"]["name"])
         await next_second()
         gate.open()
         await self.pods(1, "Failed")
         assert verdict(workload, await story(backend, workload)) == ("error", "node_lost", True)
 
-    async def test_a_failure_before_a_preemption_stays_a_failure(self, cluster, backend, start, gate):
-        script = f"if [ $SEATRIAL_HOST_INDEX = 0 ]; then {gate.wait}; exit 3; fi\ntrap '' TERM; sleep 300"
-        cluster.max_grace = 30
-        workload = await start(script, hosts=2)
-        pods = await self.pods(2)
+    async def test_a_failure_before_a_preemption_stays_a_failure(
+        self, cluster, backend, fragile_and_stubborn, gate
+    ):
+        workload, pods = await fragile_and_stubborn()
         gate.open()
         await self.pods(1, "Failed")
         await next_second()

@@ -91,7 +91,9 @@ def _or_restart(ending: Ending, owner: Seen, roster: Roster) -> Ending:
     """Where JobSet may start it over, that is for JobSet to say."""
     spec = owner.body["spec"]
     may_restart = spec.get("failurePolicy", {}).get("maxRestarts", 0) > roster.attempt
-    if may_restart and not (owner.leaving or spec.get("suspend") or condition(owner.body, "Failed")):
+    reasons = [condition(job.body, "FailureTarget", "Failed").get("reason") for job in roster.jobs]
+    is_final = "PodFailurePolicy" in reasons or condition(owner.body, "Failed")
+    if may_restart and not (is_final or owner.leaving or spec.get("suspend")):
         return replace(ending, patience=RESTART_SECONDS)
     return ending
 
