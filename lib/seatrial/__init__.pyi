@@ -11,6 +11,7 @@ from .site.block import Site as Site
 from .spec.checks import Threshold as Threshold
 from .spec.errors import BadInput as BadInput
 from .spec.options import GkeOptions as GkeOptions
+from .spec.options import VmOptions as VmOptions
 from .spec.result import Result as Result
 from .spec.sources import JsonLines as JsonLines
 from .spec.sources import LogPattern as LogPattern
@@ -20,3 +21,5 @@ from .spec.targets import GkeCluster as GkeCluster
 from .spec.targets import Local as Local
 from .spec.targets import NodePool as NodePool
 from .spec.test import Test as Test
+from .spec.vms import GpuVms as GpuVms
+from .spec.vms import TpuVms as TpuVms

@@ -8,19 +8,16 @@ from pydantic import Field, model_validator
 
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.base import Listed, Spec
+from seatrial.spec.base_target import BaseTarget
 from seatrial.spec.options import GkeOptions, GoogleName, KubernetesName
 from seatrial.spec.test import Test
+from seatrial.spec.vms import GpuVms, TpuVms
 
 # GKE's largest cluster. Up to here, the indexes in a pod's name also fit its 63 characters.
 MAX_NODES = 65_000
 
 
-class _Target(Spec):
-    # What all of the site's tests may hold here at once, in chips or GPUs, and otherwise in hosts.
-    capacity: int | None = Field(default=None, ge=1)
-
-
-class Local(_Target):
+class Local(BaseTarget):
     """Processes on the machine that runs the flow. An image and an accelerator are only labels here."""
 
     kind: Literal["local"] = "local"
@@ -37,7 +34,7 @@ class NodePool(Spec):
     size: int = Field(ge=1, le=MAX_NODES)
 
 
-class GkeCluster(_Target):
+class GkeCluster(BaseTarget):
     """A GKE cluster, by default as xpk makes it. See docs/gke.md for each field."""
 
     kind: Literal["gke"] = "gke"
@@ -67,12 +64,17 @@ class GkeCluster(_Target):
             raise ValueError('billing="reserved" and reservation=… go together; give both or neither')
         return self
 
+    def id_for(self, test: Test) -> str:
+        return super().id_for(test) if self.jobset else test.id_by_gpu_type
+
     def options_for(self, test: Test) -> GkeOptions:
-        return test.options.over(self.options) if test.options else self.options
+        return test.options.over(self.options) if isinstance(test.options, GkeOptions) else self.options
 
     def problems(self, test: Test) -> Iterator[str]:
         """Why the test cannot run here, each with its fix."""
         hardware, options = test.hardware, self.options_for(test)
+        if test.options and not isinstance(test.options, GkeOptions):
+            yield "VmOptions are for VMs, and the target is a GKE cluster; use GkeOptions, or another target"
         if not test.image:
             yield "a test on GKE runs in a container; add image=…"
         if hardware is None:
@@ -131,4 +133,4 @@ def _plain_job_problems(test: Test, hardware: Accelerator, options: GkeOptions) 
         yield f"{what} needs JobSet, and the target has jobset=False; choose another target, or go without"
 
 
-Target = Annotated[Local | GkeCluster, Field(discriminator="kind")]
+Target = Annotated[Local | GkeCluster | TpuVms | GpuVms, Field(discriminator="kind")]

@@ -18,27 +18,10 @@ from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
 from seatrial.spec.checks import Check
 from seatrial.spec.options import Options
+from seatrial.spec.scripts import Passable, Script
 from seatrial.spec.sources import FileSource, Source
 
-# Linux refuses one argument or variable of over 128 KiB.
-MAX_TEXT_BYTES = 100_000
 MAX_REPLICAS = 1024
-
-
-def _passable(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("holds a NUL character, which no process can be given; remove it")
-    if len(text.encode()) > MAX_TEXT_BYTES:
-        raise ValueError(f"is over {MAX_TEXT_BYTES:,} bytes; move it into a file in the image")
-    return text
-
-
-def _one_script(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        kind = type(value).__name__
-        raise ValueError(f'must be one bash script, not a {kind}; join the commands with "\\n".join(…)')
-    # A script read from a file that was saved on Windows.
-    return value.removeprefix("\ufeff").replace("\r\n", "\n") if isinstance(value, str) else value
 
 
 def _variable(name: str) -> str:
@@ -59,7 +42,6 @@ def _id_of(test: Any) -> Any:
     return test.id if isinstance(test, Test) else test
 
 
-Script = Annotated[str, BeforeValidator(_one_script), AfterValidator(_passable)]
 Variable = Annotated[str, AfterValidator(_variable)]
 Label = Annotated[str, AfterValidator(_one_line)]
 TestIds = Annotated[tuple[Annotated[str, BeforeValidator(_id_of)], ...], Listed]
@@ -79,7 +61,7 @@ class Test(Spec):
     accelerator: str | None = None
     replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS)
     image: Label | None = None
-    env: dict[Variable, Annotated[str, AfterValidator(_passable)]] = Field(default_factory=dict)
+    env: dict[Variable, Passable] = Field(default_factory=dict)
     secrets: Annotated[tuple[Variable, ...], Listed] = ()
     timeout: Duration = timedelta(hours=1)
     queue_timeout: Duration = timedelta(hours=5)
@@ -104,6 +86,13 @@ class Test(Spec):
             return self.name
         slices = f"{self.replicas}x" if self.hardware.kind == "tpu" and self.replicas > 1 else ""
         return f"{self.name}-{slices}{self.accelerator}"
+
+    @property
+    def id_by_gpu_type(self) -> str:
+        """On VMs and plain Jobs, xlml ends a GPU test's name with the GPU's type."""
+        if self.explicit_id or not self.hardware or self.hardware.kind != "gpu":
+            return self.id
+        return f"{self.name}-{self.hardware.label}"
 
     @property
     def hardware(self) -> Accelerator | None:

@@ -1,0 +1,15 @@
+"""What all targets have in common."""
+
+from pydantic import Field
+
+from seatrial.spec.base import Spec
+from seatrial.spec.test import Test
+
+
+class BaseTarget(Spec):
+    # What all of the site's tests may hold here at once, in chips or GPUs, and otherwise in hosts.
+    capacity: int | None = Field(default=None, ge=1)
+
+    def id_for(self, test: Test) -> str:
+        """The test's id when it runs here."""
+        return test.id
