@@ -13,6 +13,8 @@ from tests.backends.gke.on_cluster import IMAGE, target_on
 from tests.engine.running import run_tests
 
 RUNS, HOSTS, LINES = 8, 4, 20_000
+# How many of a host's lines come in its last instant. The tests take turns.
+BURSTS = (200, LINES)
 POLL_SECONDS = 60  # xlml's sensor
 
 
@@ -25,7 +27,8 @@ def test_the_delete_follows_the_end(cluster, prefect, tmp_path, monkeypatch, cap
     ends.mkdir()
     tests = []
     for n in range(RUNS):
-        script = f"sleep 2; seq {LINES}; echo $EPOCHREALTIME > {ends}/{n}-$SEATRIAL_HOST_INDEX"
+        early = LINES - BURSTS[n % 2]
+        script = f"seq {early}; sleep 3; seq {early + 1} {LINES}; echo $EPOCHREALTIME > {ends}/{n}-$SEATRIAL_HOST_INDEX"
         where = {"target": "gke", "accelerator": f"v4-{8 * HOSTS}", "image": f"{IMAGE}@sha256:{'0' * 64}"}
         tests.append(Test(name=f"bench-{n}", run=script, after=tests[-1:], **where))
     site = tmp_path / "bench_site.py"
@@ -60,9 +63,11 @@ def test_the_delete_follows_the_end(cluster, prefect, tmp_path, monkeypatch, cap
 
     deletes = [request for request in cluster.proxy.requests if request.method == "DELETE"]
     ours = [next(r.at for r in deletes if f"/bench-{n}-" in r.path) - ended(n) for n in range(RUNS)]
-    mean = statistics.mean(ours)
     polled = statistics.mean(noticed[n] - ended(n) for n in range(RUNS))
     with capsys.disabled():
         print(f"\nFrom the last host's end, over {RUNS} tests of {HOSTS} hosts and {LINES:,} lines a host:")
-        print(f"  delete request    mean {mean:.2f} s, worst {max(ours):.2f} s")
-        print(f"  {POLL_SECONDS} s poll notices  mean {polled:.1f} s, {polled / mean:.0f} times as long")
+        print(f"  a {POLL_SECONDS} s poll notices: mean {polled:.1f} s")
+        for turn, burst in enumerate(BURSTS):
+            mean, worst = statistics.mean(ours[turn::2]), max(ours[turn::2])
+            figures = f"mean {mean:.2f} s, worst {worst:.2f} s, 1/{polled / mean:.0f} of the poll"
+            print(f"  the delete request, after a last burst of {burst:,} lines: {figures}")

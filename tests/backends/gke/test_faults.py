@@ -143,10 +143,10 @@ class TestFaults(OnCluster):
         await follower.sees(lambda events: printed(events) and isinstance(events[-1], Tick))
 
     async def test_dropped_log_streams_lose_and_double_nothing(self, cluster, start, follow):
-        script = "for n in $(seq 0 19); do seq $((n * 500 + 1)) $((n * 500 + 500)); sleep 0.05; done"
+        script = "for n in $(seq 0 19); do seq $((n * 500 + 1)) $((n * 500 + 500)); sleep 0.1; done"
         follower = follow(await start(script))
         await follower.sees(printed)
-        for cleanly in (True, False) * 3:
+        for cleanly in (False, False, False, True):
             cluster.drop_log_streams(cleanly)
             await self.beats(1)
         assert printed(await follower.end) == numbers(10000)

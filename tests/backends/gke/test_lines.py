@@ -55,4 +55,4 @@ def test_a_nodes_own_error_is_not_output():
 def test_times_in_another_zone_and_with_fewer_digits():
     lines = Lines()
     assert lines.feed(b"2026-01-01T02:00:05.5+02:00 one\n") == b"one\n"
-    assert (lines.at.isoformat(), lines.since) == ("2026-01-01T00:00:05.500000+00:00", "2026-01-01T00:00:04Z")
+    assert (lines.at.isoformat(), lines.since) == ("2026-01-01T00:00:05.500000+00:00", "2026-01-01T00:00:05Z")

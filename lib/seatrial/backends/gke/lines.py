@@ -12,6 +12,7 @@ GAP = b"[seatrial: the node rotated this log while it was out of reach, so lines
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = 36
 _SECOND = 10**9
+_DISORDER = _SECOND // 4  # how far a line's time may be behind that of an earlier line
 
 
 class Lines:
@@ -37,7 +38,7 @@ class Lines:
 
     @property
     def since(self) -> str | None:
-        second = datetime.fromtimestamp(max(self._latest // _SECOND - 1, 0), UTC)
+        second = datetime.fromtimestamp(max(self._latest - _DISORDER, 0) // _SECOND, UTC)
         return f"{second:%Y-%m-%dT%H:%M:%SZ}" if self._latest else None
 
     @property

@@ -85,9 +85,12 @@ class Log:
                 await self._request(following=not is_last)
                 if is_last:
                     return
+                pause = 1  # most likely the container has ended, and its pod is about to say so
             except InfraError as error:
+                is_new_trouble = self._lines.cursor != before or time.monotonic() - began > 5
+                pause = 0.05 if is_new_trouble else min(pause * 2, 5)
                 status = status_of(error)
-                if status == 403 and self._watch.fresh and pause > 1:
+                if status == 403 and self._watch.fresh and pause > 2:
                     raise
                 if is_last:
                     if not failing_since or self._lines.cursor != before or not self._watch.fresh:
@@ -96,9 +99,6 @@ class Log:
                         # That a stopped host's pod is gone is no news.
                         await self._give_up(str(error), say=status != 404 or self._patience == NEEDED_SECONDS)
                         return
-            pause = (
-                0.05 if self._lines.cursor != before or time.monotonic() - began > 5 else min(pause * 2, 5)
-            )
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await (asyncio.Event() if is_last else self._ending).wait()
