@@ -52,6 +52,7 @@ class TestInCluster(OnCluster):
         assert cluster.proxy.requests[-1].token == rotated != cluster.proxy.requests[0].token
         assert not [request for request in cluster.proxy.requests if request.status in (401, 403)]
 
+    @pytest.mark.slow
     async def test_a_missing_permission_is_final(self, cluster, start, backend):
         workload = await start("sleep 300")
         cluster.proxy.answer(403, 'cannot get resource "pods/log"', path="/log", times=None)

@@ -72,6 +72,7 @@ class TestEnding(OnCluster):
 
         return run
 
+    @pytest.mark.slow
     async def test_a_late_follower_blames_the_pod_that_was_taken(
         self, cluster, backend, fragile_and_stubborn, gate
     ):
@@ -168,6 +169,7 @@ class TestEnding(OnCluster):
         assert "log, which is not whole" in (await story(backend, measured))[-1].message
         assert verdict(failed, await story(backend, failed)) == ("error", "node_lost", True)
 
+    @pytest.mark.slow
     async def test_the_clusters_own_deadline_is_a_timeout(self, cluster, running):
         workload, follower, _ = await running("sleep 300", timeout=timedelta(seconds=1))
         [started], [job] = only(Started, follower.events), cluster.list("Job")

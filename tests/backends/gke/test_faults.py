@@ -96,7 +96,7 @@ class TestFaults(OnCluster):
         cluster.proxy.cut_watches(expired=True)
         await until(lambda: listing.hits == 3, "the lists")
         gate.open()
-        await self.pods(1, "Succeeded")
+        await until(lambda: cluster.list("JobSet")[0]["status"].get("terminalState"), "the end")
         listing.release()
         assert codes(await follower.end) == {0: 0}
         await until(lambda: gone.hits and len(cluster.proxy.open_watches) == 3, "the watches again")
