@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
+from seatrial.cli.deploy import deploy
 from seatrial.cli.history import history, logs
 from seatrial.cli.janitor import janitor
 from seatrial.cli.metrics import metrics
@@ -25,7 +26,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui, janitor]
+COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui, deploy, janitor]
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position)
 

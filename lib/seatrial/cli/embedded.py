@@ -1,4 +1,4 @@
-"""Which Prefect server a command uses: the one at $PREFECT_API_URL, or else its own child process."""
+"""Which Prefect server a command uses: one that the user names, or else its own child process."""
 
 import atexit
 import os
@@ -115,7 +115,7 @@ class OutsideServer:
             if error := client.api_healthcheck():
                 raise BadInput(
                     f"no Prefect server answers at PREFECT_API_URL={self.url} ({error}); "
-                    "start it, or unset the variable to use the embedded one"
+                    "start it, or correct or unset that setting"
                 )
 
 
@@ -127,6 +127,21 @@ def choose_server() -> Server:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     url = os.environ.get("PREFECT_API_URL")
     return OutsideServer(url) if url else EmbeddedServer()
+
+
+def configured_server() -> OutsideServer | None:
+    """The one that Prefect's own settings name. For an operator's commands, a profile counts too."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    if url := os.environ.get("PREFECT_API_URL"):
+        return OutsideServer(url)
+    # In another process: importing Prefect here would fix its settings before an embedded server could.
+    ask = "from prefect.settings import get_current_settings; print(get_current_settings().api.url or '')"
+    answer = subprocess.run([sys.executable, "-P", "-c", ask], capture_output=True, text=True)
+    if answer.returncode:
+        why = answer.stderr.strip().rpartition("\n")[2]
+        raise BadInput(f"Prefect cannot read its settings ({why}); see `prefect config view`")
+    return OutsideServer(url) if (url := answer.stdout.strip()) else None
 
 
 def open_site(ref: str | None, server: Server) -> "Site":

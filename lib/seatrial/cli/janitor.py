@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import asdict
 
 from seatrial.cli import options, output
-from seatrial.cli.embedded import choose_server, open_site
+from seatrial.cli.embedded import choose_server, configured_server, open_site
 from seatrial.report.text import printable
 from seatrial.spec.errors import BadInput, InfraError
 
@@ -17,7 +17,7 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
     dry_run
         Only say what would be removed.
     """
-    server = choose_server()
+    server = configured_server() or choose_server()
     with output.stdout_reserved():
         chosen = open_site(site, server)
     from seatrial.engine.janitor import sweep

@@ -1,0 +1,3 @@
+"""Removes what no run is going to clean up."""
+
+from seatrial import janitor as janitor

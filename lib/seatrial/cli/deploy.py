@@ -1,0 +1,104 @@
+"""`seatrial deploy`."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from seatrial.cli import options, output
+from seatrial.cli.embedded import configured_server
+from seatrial.report.text import printable
+from seatrial.spec.errors import BadInput
+
+if TYPE_CHECKING:
+    from seatrial.deploy.apply import Change
+
+NO_SERVER = "Prefect's settings name no server; run `prefect cloud login`, or set PREFECT_API_URL"
+MAX_LINES = 10  # for one object
+
+
+def deploy(
+    *,
+    site: options.SiteRef = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    write_yaml: bool = False,
+    json: options.Json = False,
+) -> None:
+    """Save the site, work pools, limits, deployments and automations to Prefect's server.
+
+    Parameters
+    ----------
+    site
+        A .py file or a saved block's name. Default: $SEATRIAL_SITE.
+    dry_run
+        Only say what would change.
+    overwrite
+        Also undo what was edited on the server, such as a paused schedule.
+    write_yaml
+        Only write prefect.yaml for this site. Nothing is saved to a server.
+    """
+    if write_yaml and (dry_run or overwrite or json):
+        raise BadInput("--write-yaml only writes prefect.yaml; leave out --dry-run, --overwrite and --json")
+    server = configured_server()
+    import asyncio
+
+    from seatrial.deploy import prefect_yaml
+    from seatrial.deploy.apply import apply
+    from seatrial.deploy.project import read_project
+    from seatrial.site.load import load_site, needs_server
+
+    from_block = needs_server(site)
+    if from_block or not write_yaml:
+        if server is None:
+            raise BadInput(NO_SERVER)
+        server.wait_until_ready()
+    with output.stdout_reserved():
+        project = read_project(asyncio.run(load_site(site)))
+    if write_yaml:
+        prefect_yaml.PATH.write_text(prefect_yaml.render(project), "utf-8")
+        print(f"Wrote {prefect_yaml.PATH} for the site {project.site.name!r}.")
+        return
+    for warning in project.warnings:
+        output.warn(warning)
+    if prefect_yaml.is_stale(project):
+        output.warn(f"{prefect_yaml.PATH} is stale; run this command again with --write-yaml")
+    changes = apply(project, dry_run=dry_run, overwrite=overwrite, save_site=not from_block)
+    if json:
+        output.print_json(
+            {"site": project.site.name, "dry_run": dry_run, "objects": list(map(asdict, changes))}
+        )
+    else:
+        for change in changes:
+            for line in _describe(change, dry_run):
+                print(printable(line))
+        print(_summary(changes, dry_run))
+
+
+def _describe(change: "Change", dry_run: bool) -> list[str]:
+    what, lines = f"{change.kind} {change.name}", []
+    if change.action == "obsolete":
+        return [f"obsolete {what}: deployed earlier, and no longer in this repository; delete it in the UI"]
+    if change.action != "none":
+        verb = f"would {change.action}" if dry_run else f"{change.action}d"
+        lines += [f"{verb} {what}", *_indented(change.changed)]
+    if change.kept_for:
+        lines.append(
+            f"kept {what}: it belongs to the site {change.kept_for!r}; deploy that site to change it"
+        )
+    elif change.kept:
+        lines.append(f"kept {what}: changed on the server; copy that here, or undo it with --overwrite")
+    return lines + _indented(change.kept)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    rest = [f"and {len(lines) - MAX_LINES} more"] if lines[MAX_LINES:] else []
+    return [f"    {line}" for line in lines[:MAX_LINES] + rest]
+
+
+def _summary(changes: "list[Change]", dry_run: bool) -> str:
+    counts = Counter(change.action for change in changes)
+    if not counts["create"] + counts["update"]:
+        return "No changes."
+    if dry_run:
+        return f"{counts['create']} to create, {counts['update']} to update. Nothing was saved."
+    return f"{counts['create']} created, {counts['update']} updated."

@@ -1,0 +1,1 @@
+"""Turn suites and a site into pools, blocks and deployments."""

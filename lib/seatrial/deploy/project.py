@@ -1,0 +1,174 @@
+"""What a repository deploys to a site: its flows, and the files in deployments/. It needs no server."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Any
+from uuid import UUID
+
+import yaml
+from prefect import Flow
+from prefect.events.schemas.automations import AutomationCore
+from pydantic import TypeAdapter, ValidationError
+
+from seatrial.engine.comebacks import revive
+from seatrial.engine.discover import FLOWS, find_suites
+from seatrial.engine.janitor import janitor
+from seatrial.engine.plan import make_plan
+from seatrial.engine.problems import in_settings
+from seatrial.engine.suite import Suite
+from seatrial.site.block import Site
+from seatrial.site.load import EMBEDDED
+from seatrial.site.python_files import invalid_fields
+from seatrial.spec.errors import BadInput, suggest
+from seatrial.spec.stores import SqliteHistory
+from seatrial.storage import is_url
+
+Json = dict[str, Any]
+
+DEFAULT_POOL = "tpu"
+POOLS = Path("deployments/work-pools.yaml")
+JOB_VARIABLES = Path("deployments/job-variables.yaml")
+AUTOMATIONS = Path("deployments/automations.yaml")
+# Each is deployed from the file of its name in flows/upkeep, with this schedule.
+UPKEEP: dict[str, tuple[Flow[..., Any], str | None]] = {
+    "janitor": (janitor, "*/15 * * * *"),
+    "revive": (revive, None),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A flow to deploy. The deployment is named after the site, so sites never overwrite each other's."""
+
+    flow: Flow[..., Any]
+    entrypoint: str
+    pool: str
+    cron: str | None
+    tags: list[str]
+    parameters: Json
+
+
+@dataclass(frozen=True)
+class Project:
+    site: Site
+    entries: list[Entry]
+    pools: dict[str, Json]
+    job_variables: Json
+    warnings: list[str]
+
+
+def read_project(site: Site) -> Project:
+    """The repository in the current folder, with every suite checked."""
+    if site.name == EMBEDDED:
+        raise BadInput("the embedded site cannot be deployed; name another, as in --site blocks/prod.py")
+    pools = _read(POOLS, dict[str, Json])
+    job_variables = _read(JOB_VARIABLES, Json)
+    read_automations(site.name, UUID(int=0))
+    entries, problems, warnings = [], [], _lost_with_the_pod(site)
+    for suite in find_suites(None):
+        entries.append(_suite_entry(suite, site))
+        try:
+            warnings += _check(suite, site)
+        except BadInput as error:
+            problems += error.problems
+    for name, (flow, cron) in UPKEEP.items():
+        file = FLOWS / "upkeep" / f"{name}.py"
+        if not file.is_file():
+            problems.append(f"there is no {file}; write `from seatrial import {name}` in it")
+        parameters = {"site": site.name} if "site" in flow.parameters.properties else {}
+        entries.append(Entry(flow, f"{file}:{name}", DEFAULT_POOL, cron, ["upkeep"], parameters))
+    problems += [
+        f"{entry.flow.name}: {POOLS} has no work pool {entry.pool!r}; {suggest(entry.pool, pools)}"
+        for entry in entries
+        if entry.pool not in pools
+    ]
+    problems += _in_job_variables(job_variables, pools)
+    if problems:
+        raise BadInput(*dict.fromkeys(problems))
+    return Project(site, entries, pools, job_variables, warnings)
+
+
+def read_automations(site: str, revive_id: UUID) -> list[AutomationCore]:
+    values = {"site": site, "suite_tag": suite_tag(site), "revive_id": str(revive_id)}
+    automations: list[AutomationCore] = _read(AUTOMATIONS, list[AutomationCore], **values)
+    return automations
+
+
+def suite_tag(site: str) -> str:
+    """Automations know a suite's runs by this."""
+    return f"seatrial-suite:{site}"
+
+
+def _suite_entry(suite: Suite, site: Site) -> Entry:
+    definition = suite.definition
+    module = sys.modules[definition.function.__module__]
+    variable = next(name for name, value in vars(module).items() if value is suite)
+    file = Path(str(module.__file__)).relative_to(Path.cwd())
+    tags = sorted({suite_tag(site.name), definition.team, *definition.tags})
+    pool = definition.work_pool or DEFAULT_POOL
+    return Entry(suite, f"{file}:{variable}", pool, definition.cron, tags, {"site": site.name})
+
+
+def _check(suite: Suite, site: Site) -> list[str]:
+    definition = suite.definition
+    required = [name for name, each in definition.own_parameters.items() if each.default is each.empty]
+    if not required:
+        return [f"{suite.name}: {warning}" for warning in make_plan(definition, site, {}).warnings]
+    # Its tests are not known until someone gives the parameters.
+    problems = list(in_settings(definition))
+    if definition.cron:
+        problems.append(f"a schedule cannot give {', '.join(required)}; add a default, or remove the cron")
+    if problems:
+        raise BadInput(*(f"{suite.name}: {problem}" for problem in problems))
+    return []
+
+
+def _in_job_variables(given: Json, pools: dict[str, Json]) -> list[str]:
+    problems = [
+        f"{JOB_VARIABLES} sets no {name}; add it" for name in ("image", "namespace") if not given.get(name)
+    ]
+    for pool, template in pools.items():
+        try:
+            known = template["variables"]["properties"].keys()
+        except (KeyError, TypeError, AttributeError):
+            problems.append(f"{POOLS}: {pool} has no variables.properties; give it a whole base job template")
+        else:
+            # Prefect would ignore these in silence.
+            problems += [
+                f"{JOB_VARIABLES}: unknown variable {name!r}; {suggest(name, known)}"
+                for name in given
+                if name not in known
+            ]
+    return problems
+
+
+def _lost_with_the_pod(site: Site) -> list[str]:
+    warnings = []
+    if not is_url(site.output_root):
+        warnings.append(
+            f"site {site.name!r} keeps its output on a local disk. Unless all flow pods share that disk, "
+            "Retry runs every test again and an evicted run cannot re-attach; set output='gs://…'"
+        )
+    if site.history == SqliteHistory():
+        warnings.append(
+            f"site {site.name!r} keeps its history on the flow pod's disk, which ends with the run"
+        )
+    return warnings
+
+
+def _read(path: Path, shape: Any, **values: str) -> Any:
+    try:
+        text = Template(path.read_text("utf-8-sig")).safe_substitute(values) if values else path.read_bytes()
+        return TypeAdapter(shape).validate_python(yaml.safe_load(text))
+    except OSError as error:
+        raise BadInput(
+            f"cannot read {path}: {error.strerror}; work in the repository's root, or start one with `seatrial init`"
+        ) from None
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    except ValidationError as error:
+        raise BadInput(
+            *(f"{path}: {problem.removeprefix(': ')}" for problem in invalid_fields(error))
+        ) from None
