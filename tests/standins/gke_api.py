@@ -13,6 +13,7 @@ class GkeApi(GoogleApi):
     routes = {  # noqa: RUF012
         f"GET {_PLACE}/clusters/([^/]+)": "_cluster",
         f"POST {_PLACE}/clusters/[^/]+/nodePools/([^/]+):setSize": "_set_size",
+        f"GET {_PLACE}/clusters/[^/]+/nodePools/([^/]+)": "_pool",
         f"GET {_PLACE}/operations/([^/]+)": "_operation",
     }
 
@@ -46,6 +47,11 @@ class GkeApi(GoogleApi):
             "masterAuth": {"clusterCaCertificate": base64.b64encode(self.ca).decode()},
             "controlPlaneEndpointsConfig": {"dnsEndpointConfig": self.dns},
         }
+
+    def _pool(self, request, pool):
+        return (
+            {"name": pool} if pool in self.pools else error(404, f'Not found: node pool "{pool}" not found.')
+        )
 
     def _set_size(self, request, pool):
         if pool not in self.pools:

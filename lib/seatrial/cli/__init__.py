@@ -9,7 +9,9 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.deploy import deploy
+from seatrial.cli.doctor import doctor
 from seatrial.cli.history import history, logs
+from seatrial.cli.init import init
 from seatrial.cli.janitor import janitor
 from seatrial.cli.metrics import metrics
 from seatrial.cli.plan import plan
@@ -26,7 +28,19 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-COMMANDS: list[Callable[..., int | None]] = [demo, run, plan, metrics, history, logs, ui, deploy, janitor]
+COMMANDS: list[Callable[..., int | None]] = [
+    demo,
+    run,
+    plan,
+    metrics,
+    history,
+    logs,
+    ui,
+    init,
+    deploy,
+    doctor,
+    janitor,
+]
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position)
 

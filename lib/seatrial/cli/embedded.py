@@ -144,12 +144,15 @@ def configured_server() -> OutsideServer | None:
     return OutsideServer(url) if (url := answer.stdout.strip()) else None
 
 
-def open_site(ref: str | None, server: Server) -> "Site":
-    """The server is started only if the site is a block that it holds."""
+def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> "Site":
+    """The server is started only if it holds the site, or blocks that the site needs in use."""
     import asyncio
 
     from seatrial.site.load import load_site, needs_server
 
     if needs_server(ref):
         server.wait_until_ready()
-    return asyncio.run(load_site(ref))
+    site = asyncio.run(load_site(ref))
+    if to_use and site.names_blocks and isinstance(server, EmbeddedServer):
+        server.wait_until_ready()
+    return site

@@ -11,6 +11,7 @@ from seatrial.spec.test import Test
 
 if TYPE_CHECKING:
     from seatrial.engine.plan import Plan
+    from seatrial.site.block import Site
 
 
 def plan(
@@ -36,7 +37,7 @@ def plan(
     if suite is None and (manifests or parameters):
         raise BadInput("--manifests, -k and -p apply to one suite; name it: seatrial plan SUITE")
     with output.stdout_reserved():
-        plans = _make_plans(suite, site, parameters)
+        plans = make_plans(suite, open_site(site, choose_server(), to_use=False), parameters)
     for planned in plans:
         for warning in planned.warnings:
             output.warn(warning)
@@ -49,13 +50,11 @@ def plan(
             _show(planned)
 
 
-def _make_plans(ref: str | None, site_ref: str | None, parameters: dict[str, Any]) -> "list[Plan]":
-    server = choose_server()
+def make_plans(ref: str | None, site: "Site", parameters: dict[str, Any]) -> "list[Plan]":
     from seatrial.engine.discover import find_suites
     from seatrial.engine.plan import make_plan
 
     suites = find_suites(ref)
-    site = open_site(site_ref, server)
     plans, problems = [], []
     for suite in suites:
         try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from seatrial.cli import options, output
-from seatrial.cli.embedded import EmbeddedServer, Server, choose_server
+from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site
 from seatrial.cli.ui import own_command
 from seatrial.report.documents import run_document
 from seatrial.report.junit import junit_xml
@@ -91,14 +91,12 @@ def _launch(
 
     from seatrial.engine.discover import find_suites
     from seatrial.engine.launch import launch
-    from seatrial.site.load import needs_server
 
     suites = find_suites(ref)
     if len(suites) > 1:
         names = ", ".join(suite.definition.name for suite in suites)
         raise BadInput(f"{ref} holds several suites ({names}); keep one suite a file")
-    if needs_server(site):
-        server.wait_until_ready()
+    open_site(site, server)
     begun: list[Plan] = []
 
     def begin(plan: "Plan") -> None:

@@ -36,7 +36,9 @@ async def follow(run: Run, workload: Workload) -> Outcome:
                     case Started():
                         narrator.running()
                     case Output():
-                        narrator.running(logs.add(event))
+                        masked = logs.add(event)
+                        if event.log.startswith("host-"):
+                            narrator.running(masked)
                     case Interrupted():
                         event = replace(event, message=masker.text(event.message))
                     case Tick():

@@ -25,7 +25,7 @@ def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool) -> R
     readings = _read(workload, outcome)
     checks = check_all(workload.test.checks, readings) if readings else []
     failure = outcome.first_failure
-    log = outcome.logs.get(failure.log) if failure else next(iter(outcome.logs.values()), None)
+    log = outcome.logs.get(failure.log) if failure else next(iter(outcome.host_logs.values()), None)
     ending = last_line(end_of(log)) if not outcome.succeeded else ""
     ruling = rule(workload.test, outcome, readings, checks, ending)
     # A program may write its whole configuration, tokens and all, among its metrics.
@@ -61,7 +61,7 @@ def _read(workload: Workload, outcome: Outcome) -> list[Reading]:
         if outcome.log_trouble and any(isinstance(source, LogPattern) for source in workload.sources):
             raise OSError(outcome.log_trouble)
         return [
-            read_source(source, output=workload.output, logs=outcome.logs, since=workload.created_at)
+            read_source(source, output=workload.output, logs=outcome.host_logs, since=workload.created_at)
             for source in workload.sources
         ]
     except OSError as error:

@@ -67,6 +67,12 @@ class Site(Block):
             folder = str(Path(folder).expanduser().absolute())
         return folder.rstrip("/") + "/"
 
+    @property
+    def names_blocks(self) -> bool:
+        """Whether using it takes a Prefect server."""
+        credentials = [target.credentials for target in self.targets.values() if target.kind == "gke"]
+        return any([self.secrets, self.gcp_credentials, *credentials])
+
     def backend(self, target: str | Target) -> Backend:
         """A new backend for a target, or for its name. It connects when it is first used."""
         target = self.targets[target] if isinstance(target, str) else target

@@ -26,7 +26,7 @@ class Output:
     """The next bytes of one log. They need not end with a line."""
 
     at: datetime
-    log: str  # a file name without its ending, such as "host-0"; the same after a re-attach
+    log: str  # "host-…", or "side-…" for a helper's; the same after a re-attach
     data: bytes
     cursor: str  # given back to `follow`, this resumes just after `data`
 

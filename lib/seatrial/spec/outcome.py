@@ -24,6 +24,11 @@ class Outcome(BaseModel):
     log_trouble: str | None = None  # why the stored logs are not whole
 
     @property
+    def host_logs(self) -> dict[str, str]:
+        """Without those of sidecars and other helpers."""
+        return {name: url for name, url in self.logs.items() if name.startswith("host-")}
+
+    @property
     def first_failure(self) -> HostExit | None:
         """The host that failed by itself before the others."""
         failed = [exit for exit in self.exits if exit.code != 0]

@@ -1,6 +1,5 @@
 """The ways into a cluster, and the permissions that the docs ask for."""
 
-import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,13 +16,13 @@ from tests.backends.gke.on_cluster import OnCluster, target_on
 from tests.standins.gke_api import GkeApi
 from tests.standins.google_auth import TokenServer
 
-DOCS = Path(__file__).parents[3] / "docs" / "gke-failures.md"
+ROLES = Path(__file__).parents[3] / "deployments/rbac/target.yaml"
 
 
 @pytest.fixture
 def account(cluster):
-    """Makes tokens for a service account that has the documented role, and no more."""
-    role = yaml.safe_load(re.search(r"```yaml\n(.*?)```", DOCS.read_text(), re.DOTALL)[1])
+    """Makes tokens for a service account that has the shipped role, and no more."""
+    role = next(yaml.safe_load_all(ROLES.read_text()))
     cluster.create(role)
     subject = {"kind": "ServiceAccount", "name": "default", "namespace": cluster.namespace}
     binding = {"roleRef": {"kind": "Role", "name": role["metadata"]["name"]}, "subjects": [subject]}

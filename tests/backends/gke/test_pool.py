@@ -97,5 +97,12 @@ class TestPool(OnCluster):
         gke.fail(403, "not allowed", path="setSize")
         with pytest.raises(InfraError, match="cannot scale node pool gpus to 0: not allowed"):
             await backend.delete(workload.name)
-        assert await backend.tidy() == ["set node pool gpus of cluster sample to 0 nodes"]
-        assert gke.pools == {"gpus": 0}
+        assert (await backend.tidy(dry_run=True), gke.pools) == (["the nodes of pool gpus"], {"gpus": 2})
+        assert (await backend.tidy(), gke.pools) == (["the nodes of pool gpus"], {"gpus": 0})
+        assert await backend.tidy() == []
+
+    async def test_another_sites_workload_keeps_it_up(self, gke, make_backend, start):
+        await start("sleep 300")
+        other = make_backend("other")
+        assert (await other.tidy(), gke.pools) == ([], {"gpus": 2})
+        await other.close()

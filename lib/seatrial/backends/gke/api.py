@@ -20,8 +20,9 @@ _GROUPS = {
     "JobSet": "apis/jobset.x-k8s.io/v1alpha2",
     "Job": "apis/batch/v1",
     "Workload": "apis/kueue.x-k8s.io/v1beta1",
+    "LocalQueue": "apis/kueue.x-k8s.io/v1beta1",
 }
-_FIXES = {401: "; check the target's credentials", 403: "; see the permissions in docs/gke-failures.md"}
+_FIXES = {401: "; check the target's credentials", 403: "; see deployments/rbac/target.yaml"}
 
 
 class KubeError(InfraError):

@@ -3,14 +3,14 @@
 import asyncio
 import base64
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 import httpx
 from pydantic import ValidationError
 
-from seatrial.backends.base import Request, Resource
-from seatrial.backends.gke import manifests
+from seatrial.backends.base import Finding, Request, Resource
+from seatrial.backends.gke import checks, manifests
 from seatrial.backends.gke.access import Access
 from seatrial.backends.gke.api import Json, Kube, patiently, status_of
 from seatrial.backends.gke.manifests import labels
@@ -136,17 +136,29 @@ class GkeBackend:
                     resources.append(resource)
         return resources
 
-    async def tidy(self) -> list[str]:
-        """Scale the node pool to zero if no workload needs it. Says what was done."""
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
+        return await checks.check(self._kube, self._google, self._cluster, workloads)
+
+    async def tidy(self, dry_run: bool = False) -> list[str]:
         pool = self._cluster.node_pool
-        if pool and self._pool and await self._pool.shrink():
-            return [f"set node pool {pool.name} of cluster {self._cluster.name} to 0 nodes"]
-        return []
+        if not (pool and self._pool) or await self._pool_is_needed():
+            return []
+        had_nodes = await self._has_nodes(pool.name)
+        # Even with no node it may be waiting for some, so it is always set to zero.
+        done = dry_run or await self._pool.shrink()
+        return [f"the nodes of pool {pool.name}"] if done and had_nodes else []
+
+    async def _has_nodes(self, pool: str) -> bool:
+        params = {"labelSelector": f"cloud.google.com/gke-nodepool={pool}", "limit": 1}
+        try:
+            return bool((await self._kube.call("GET", "api/v1/nodes", params=params))["items"])
+        except InfraError:
+            return True  # leave to list nodes is optional
 
     async def _pool_is_needed(self) -> bool:
         assert self._cluster.node_pool
-        selector = f"{labels.SITE}={self._site},{labels.NODE_POOL}={self._cluster.node_pool.name}"
-        # Another of the site's targets may use the pool for the other kind.
+        selector = f"{labels.NODE_POOL}={self._cluster.node_pool.name}"
+        # Another target, or another site, may use the pool too.
         for kind in ("JobSet", "Job"):
             try:
                 found = await self._kube.list(kind, selector)

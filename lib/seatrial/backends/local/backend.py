@@ -8,12 +8,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
 from seatrial import storage
-from seatrial.backends.base import Request, Resource
+from seatrial.backends.base import Finding, Request, Resource
 from seatrial.backends.local.folder import MARK, Folder
 from seatrial.backends.local.story import Story
 from seatrial.spec.errors import InfraError
@@ -89,6 +89,11 @@ class LocalBackend:
                 with suppress(FileNotFoundError, NotADirectoryError):
                     resources.append(Resource.model_validate_json(Folder(path).labels.read_bytes()))
         return resources
+
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
+        return [
+            Finding("bash") if shutil.which("bash") else Finding("bash", "it is not on PATH", "install it")
+        ]
 
     async def tidy(self, dry_run: bool = False) -> list[str]:
         return []

@@ -1,0 +1,108 @@
+"""Whether a cluster has all that some workloads would need. Nothing here changes the cluster."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+
+from seatrial.backends.base import Finding
+from seatrial.backends.gke import manifests
+from seatrial.backends.gke.access import GKE_API, cluster_path
+from seatrial.backends.gke.api import Json, Kube, status_of
+from seatrial.backends.gke.sighting import conditions, words
+from seatrial.backends.google import Google
+from seatrial.spec.errors import InfraError
+from seatrial.spec.targets import GkeCluster
+from seatrial.spec.workload import Workload
+
+_GRANT = "bind the roles of deployments/rbac/target.yaml"
+_OWNER_VERBS = ("create", "get", "list", "watch", "delete")
+
+
+async def check(
+    kube: Kube, google: Google, cluster: GkeCluster, workloads: Sequence[Workload]
+) -> list[Finding]:
+    connect = "check the target's project, location and name, and its credentials"
+    reached = await _finding("connection", kube.send("GET", "version"), connect)
+    if reached.problem:
+        return [reached]
+    checks = [_permissions(kube, cluster)]
+    if cluster.jobset:
+        install = "install JobSet, or give the target jobset=False"
+        checks.append(_finding("JobSet", kube.send("GET", "apis/jobset.x-k8s.io/v1alpha2"), install))
+    if cluster.queue:
+        create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
+        checks.append(_finding(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create))
+    rendered = {workload.test.id: manifests.render(workload)[0] for workload in workloads}
+    for name in sorted({name for owner in rendered.values() for name in _priorities(owner)}):
+        get = kube.send("GET", f"apis/scheduling.k8s.io/v1/priorityclasses/{name}")
+        checks.append(_finding(f"priority class {name}", get, "create it, or choose another in the options"))
+    if pool := cluster.node_pool:
+        read = google.call("GET", GKE_API, f"{cluster_path(cluster)}/nodePools/{pool.name}")
+        checks.append(
+            _finding(f"node pool {pool.name}", read, "create it, or correct the target's node_pool")
+        )
+    findings = [reached, *await asyncio.gather(*checks)]
+    if rendered and not any(finding.problem for finding in findings):
+        findings.append(
+            await _finding("manifests", _dry_runs(kube, rendered), "correct the test or the target")
+        )
+    return findings
+
+
+async def _finding(subject: str, work: Awaitable[object], fix: str) -> Finding:
+    try:
+        await work
+    except InfraError as error:
+        return Finding(subject, str(error), _GRANT if status_of(error) == 403 else fix)
+    return Finding(subject)
+
+
+async def _permissions(kube: Kube, cluster: GkeCluster) -> Finding:
+    needed = [("batch", "jobs", verb) for verb in (("list",) if cluster.jobset else _OWNER_VERBS)]
+    needed += [("", "pods", "list"), ("", "pods", "watch"), ("", "pods/log", "get"), ("", "events", "list")]
+    needed.append(("", "secrets", "create"))
+    if cluster.jobset:
+        needed += [("jobset.x-k8s.io", "jobsets", verb) for verb in _OWNER_VERBS]
+    else:
+        needed.append(("", "services", "create"))
+    if cluster.queue:
+        needed += [("kueue.x-k8s.io", "workloads", verb) for verb in ("list", "watch")]
+
+    async def lacking(group: str, resource: str, verb: str) -> str:
+        name, _, part = resource.partition("/")
+        asked = {
+            "namespace": cluster.namespace,
+            "group": group,
+            "resource": name,
+            "subresource": part,
+            "verb": verb,
+        }
+        path = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        review = await kube.call("POST", path, json={"spec": {"resourceAttributes": asked}})
+        return "" if review["status"]["allowed"] else f"{verb} {resource}"
+
+    async def all_granted() -> None:
+        if missing := ", ".join(filter(None, await asyncio.gather(*(lacking(*each) for each in needed)))):
+            raise InfraError(f"in namespace {cluster.namespace} it may not {missing}")
+
+    return await _finding("permissions", all_granted(), _GRANT)
+
+
+async def _active_queue(kube: Kube, name: str) -> None:
+    queue = await kube.call("GET", kube.path("LocalQueue", name))
+    for condition in conditions(queue):
+        if condition["type"] == "Active" and condition["status"] != "True":
+            raise InfraError(f"it is not active: {words(condition)}")
+
+
+async def _dry_runs(kube: Kube, rendered: dict[str, Json]) -> None:
+    for id, owner in rendered.items():
+        try:
+            params = {"dryRun": "All", "fieldValidation": "Strict"}
+            await kube.call("POST", kube.path(owner["kind"]), json=owner, params=params)
+        except InfraError as error:
+            raise InfraError(f"test {id!r}: {error}") from error
+
+
+def _priorities(owner: Json) -> set[str]:
+    jobs = [each["template"] for each in owner["spec"].get("replicatedJobs", ())] or [owner]
+    return {name for job in jobs if (name := job["spec"]["template"]["spec"].get("priorityClassName"))}

@@ -1,0 +1,41 @@
+"""`seatrial doctor`."""
+
+import asyncio
+from dataclasses import asdict
+
+from seatrial.cli import options, output
+from seatrial.cli.embedded import choose_server, configured_server, open_site
+from seatrial.cli.plan import make_plans
+from seatrial.report import text
+
+
+def doctor(suite: str | None = None, /, *, site: options.SiteRef = None, json: options.Json = False) -> int:
+    """Check, before the night, all that the suites need. This takes no hardware.
+
+    Parameters
+    ----------
+    suite
+        A suite's name under ./flows, or a .py file. Default: all under ./flows.
+    """
+    server = configured_server()
+    with output.stdout_reserved():
+        chosen = open_site(site, server or choose_server())
+        plans = make_plans(suite, chosen, {})
+        from seatrial.deploy.doctor import examine
+
+        findings = asyncio.run(examine(chosen, plans, has_server=bool(server)))
+    problems = sum(bool(finding.problem) for finding in findings)
+    if json:
+        output.print_json({"ok": not problems, "findings": [asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            line = (
+                f"FAIL  {finding.subject}: {finding.problem}"
+                if finding.problem
+                else f"ok    {finding.subject}"
+            )
+            print(text.printable(line))
+            if finding.fix:
+                print(text.printable(f"      fix: {finding.fix}"))
+        print(f"{text.count(problems, 'problem')}." if problems else "All is well.")
+    return 1 if problems else 0

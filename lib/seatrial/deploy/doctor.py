@@ -1,0 +1,136 @@
+"""Check, before the night, all that the suites need."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from uuid import uuid4
+
+from prefect import get_client
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.objects import WorkerStatus
+from prefect.exceptions import ObjectNotFound
+
+from seatrial import storage
+from seatrial.backends import registry
+from seatrial.backends.base import Finding
+from seatrial.deploy.apply import apply
+from seatrial.deploy.project import read_project
+from seatrial.engine.plan import Plan, dated
+from seatrial.site.block import Site
+from seatrial.site.load import EMBEDDED
+from seatrial.spec.errors import BadInput
+from seatrial.spec.workload import Workload
+
+CHECK_SECONDS = 90
+DEPLOY = "run `seatrial deploy`"
+
+
+async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[Finding]:
+    workloads = [plan.preview(test) for plan in plans for test in plan.tests]
+    images = {w.test.image for w in workloads if w.test.image and w.target.kind == "gke"}
+    secrets = {name for workload in workloads for name in workload.test.secrets}
+    writable = "let the site's credentials write there, or change the site's"
+    checks = [
+        _guarded("output", asyncio.to_thread(_output, site), f"{writable} output"),
+        _guarded("history", asyncio.to_thread(_history, site), f"{writable} history"),
+        *(
+            _guarded(f"secret {name}", _secret(site, name), "check that Prefect answers")
+            for name in sorted(secrets)
+        ),
+        *(
+            _guarded(f"image {i}", _image(site, i), "check the name and the site's credentials")
+            for i in sorted(images)
+        ),
+    ]
+    for target in sorted({workload.test.target for workload in workloads}):
+        its = [workload for workload in workloads if workload.test.target == target]
+        checks.append(_guarded(f"target {target}", _target(site, target, its), "check the target's settings"))
+    if has_server and site.name != EMBEDDED:
+        checks.insert(0, _guarded("Prefect", _prefect(site), "check PREFECT_API_URL and PREFECT_API_KEY"))
+    findings = [finding for findings in await asyncio.gather(*checks) for finding in findings]
+    if site.production and not has_server:
+        fix = "run `prefect cloud login`, or set PREFECT_API_URL"
+        findings.insert(0, Finding("Prefect", "its settings name no server", fix))
+    return findings
+
+
+async def _guarded(subject: str, work: Awaitable[list[Finding] | None], fix: str) -> list[Finding]:
+    """One check that fails or hangs hides no other."""
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            parts = await work
+    except TimeoutError:
+        return [Finding(subject, f"no answer in {CHECK_SECONDS} s", fix)]
+    except BadInput as error:
+        problem, _, own_fix = str(error).rpartition("; ")
+        return [Finding(subject, problem, own_fix) if problem else Finding(subject, own_fix, fix)]
+    except Exception as error:
+        return [Finding(subject, str(error) or type(error).__name__, fix)]
+    return (
+        [replace(part, subject=f"{subject}: {part.subject}") for part in parts]
+        if parts
+        else [Finding(subject)]
+    )
+
+
+def _output(site: Site) -> None:
+    probe = f"{site.output_root}records/doctor-{uuid4().hex}"
+    storage.write(probe, b"")
+    storage.read(probe)
+    storage.remove(probe)
+
+
+def _history(site: Site) -> None:
+    site.open_history().read(since=datetime.now(UTC).date())
+
+
+async def _secret(site: Site, name: str) -> None:
+    await site.load_secret(name)
+
+
+async def _image(site: Site, image: str) -> None:
+    """Tonight's nightly need not be there yet, if yesterday's is."""
+    today = datetime.now(UTC).date()
+    names = list(dict.fromkeys(dated(image, today - timedelta(days=days)) or image for days in (0, 1)))
+    for name in names:
+        if await registry.pin(name, site.google()):
+            return
+    raise BadInput(f"the registry has no {' and no '.join(names)}; check its build and its tag")
+
+
+async def _target(site: Site, target: str, workloads: Sequence[Workload]) -> list[Finding]:
+    backend = site.backend(target)
+    try:
+        return await backend.check(workloads)
+    finally:
+        await backend.close()
+
+
+async def _prefect(site: Site) -> list[Finding]:
+    async with get_client() as client:
+        if error := await client.api_healthcheck():
+            raise error
+        project = await asyncio.to_thread(read_project, site)
+        changes = await asyncio.to_thread(apply, project, dry_run=True, overwrite=False)
+        problems = {"create": "it does not exist", "update": "it is out of date"}
+        findings = [
+            Finding(f"{c.kind} {c.name}", problems[c.action], DEPLOY) for c in changes if c.action in problems
+        ]
+        findings = [Finding("server"), *(findings or [Finding("site, deployments and automations")])]
+        for name in sorted({entry.pool for entry in project.entries}):
+            with suppress(ObjectNotFound):  # said above
+                findings.append(await _staffed(client, name))
+    return findings
+
+
+async def _staffed(client: PrefectClient, pool: str) -> Finding:
+    subject = f"work pool {pool}"
+    if (await client.read_work_pool(pool)).is_paused:
+        return Finding(subject, "it is paused", f"run `prefect work-pool resume {pool}`")
+    if not any(
+        worker.status == WorkerStatus.ONLINE for worker in await client.read_workers_for_work_pool(pool)
+    ):
+        return Finding(subject, "it has no live worker", "start one with deployments/worker-values.yaml")
+    return Finding(subject)

@@ -1,0 +1,113 @@
+import asyncio
+import shutil
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+import yaml
+
+from seatrial import GkeOptions, Site, Test
+from seatrial.deploy.apply import apply
+from seatrial.deploy.doctor import examine
+from seatrial.deploy.project import read_project
+from seatrial.engine.plan import make_plan
+from tests.backends.gke.on_cluster import target_on
+from tests.engine.running import suite_of
+
+ROOT = Path(__file__).parents[2]
+NIGHTLY = "registry.example/trainer:{date}"
+
+
+async def problems(site, *tests, has_server=False):
+    findings = await examine(site, [make_plan(suite_of(*tests).definition, site, {})], has_server)
+    assert all(bool(finding.problem) == bool(finding.fix) for finding in findings)
+    return {finding.subject: f"{finding.problem}; {finding.fix}" for finding in findings if finding.problem}
+
+
+@pytest.fixture
+def as_account(cluster, tmp_path, monkeypatch):
+    """Connects as a new service account with these roles."""
+
+    def connect(roles):
+        cluster.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "flow"}})
+        for role in roles:
+            role["metadata"]["name"] += f"-{cluster.namespace}"
+            cluster.create(role)
+            cluster.create(
+                {
+                    "apiVersion": role["apiVersion"],
+                    "kind": f"{role['kind']}Binding",
+                    "metadata": role["metadata"],
+                    "roleRef": {"kind": role["kind"], "name": role["metadata"]["name"]},
+                    "subjects": [{"kind": "ServiceAccount", "name": "flow", "namespace": cluster.namespace}],
+                }
+            )
+        config = cluster.kubeconfig
+        users = [{"name": config["users"][0]["name"], "user": {"token": cluster.token_for("flow")}}]
+        (tmp_path / "kubeconfig").write_text(yaml.safe_dump(config | {"users": users}))
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+
+    return connect
+
+
+def shipped_roles():
+    return list(yaml.safe_load_all((ROOT / "deployments/rbac/target.yaml").read_text()))
+
+
+def on(target, **fields):
+    return Test(name=target, run="true", target=target, accelerator="v4-8", **{"image": NIGHTLY} | fields)
+
+
+async def test_each_thing_that_is_missing_is_named_with_its_fix(cluster, registry, as_account, tmp_path):
+    as_account(shipped_roles())
+    targets = {
+        "well": target_on(cluster),
+        "queueless": target_on(cluster, queue="absent"),
+        "humble": target_on(cluster, options=GkeOptions(priority="absent")),
+        "foreign": target_on(cluster, namespace="default"),
+    }
+    site = Site(name="checked", targets=targets, endpoints=registry.endpoints)
+    yesterday = datetime.now(UTC).date() - timedelta(days=1)
+    for date in (yesterday, yesterday + timedelta(days=2)):  # the second, in case midnight passes
+        registry.push(NIGHTLY.format(date=date))
+    assert await problems(site, on("well")) == {}
+    assert not cluster.list("JobSet")
+
+    (tmp_path / "file").touch()
+    site.output = str(tmp_path / "file")
+    tests = [on("queueless"), on("humble", secrets=["NO_SUCH"]), on("foreign", image="registry.example/typo")]
+    found = await problems(site, *tests)
+    expected = {
+        "output": "change the site's output",
+        "secret NO_SUCH": "export it",
+        "image registry.example/typo": "check its build",
+        "target queueless: queue absent": "create the LocalQueue",
+        "target humble: priority class absent": "create it",
+        "target foreign: permissions": "create jobsets",
+        "target foreign: queue multislice-queue": "deployments/rbac/target.yaml",
+    }
+    assert found.keys() == expected.keys()
+    assert all(words in found[subject] for subject, words in expected.items()), found
+
+
+async def test_what_is_not_deployed_and_a_pool_with_no_worker(prefect, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "deployments", tmp_path / "deployments")
+    shutil.copytree(ROOT / "flows/upkeep", tmp_path / "flows/upkeep")
+    source = "from seatrial import *\n@suite(team='t')\ndef checked(): yield Test(name='t', run='true')"
+    (tmp_path / "flows/checked.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    site, test = Site(name="doctored"), Test(name="t", run="true")
+    found = await problems(site, test, has_server=True)
+    assert "run `seatrial deploy`" in found["Prefect: deployment checked/doctored"]
+
+    await asyncio.to_thread(apply, read_project(site), dry_run=False, overwrite=True)
+    found = await problems(site, test, has_server=True)
+    assert list(found) == ["Prefect: work pool tpu"]
+    assert "no live worker" in found["Prefect: work pool tpu"]
+    prefect.send_worker_heartbeat("tpu", "worker")
+    assert await problems(site, test, has_server=True) == {}
+
+
+async def test_production_needs_a_server():
+    found = await problems(Site(name="prod", production=True), Test(name="t", run="true"))
+    assert "prefect cloud login" in found["Prefect"]
