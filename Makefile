@@ -11,7 +11,7 @@ demo: setup
 	$(BIN)/seatrial demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: setup
 	$(BIN)/pytest -m slow

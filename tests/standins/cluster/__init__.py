@@ -39,6 +39,7 @@ Containers are processes of this machine, and see its files, such as `tmp_path`.
     In command, args and env, the termination message's path and the mount paths of emptyDir, CSI, Secret and
     ConfigMap volumes (but not /tmp and /dev/shm) are rewritten to a folder of the pod's; `runs` has them as sent.
     HOME and TMPDIR are empty folders. KUBECONFIG holds the ServiceAccount's token, unless automount is off.
+    cluster.url_for_pods = cluster.proxy.url   the server in the KUBECONFIG of pods that start from now on
     As for a real PID 1, SIGTERM does nothing to a main process that has no handler for it.
     cluster.max_grace = 1       cuts every grace period to that many seconds (default: None)
     cluster.lift_gates = False  leaves gke.io/topology-aware-auto-* scheduling gates in place

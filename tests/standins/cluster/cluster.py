@@ -28,6 +28,7 @@ class Cluster(Admin):
         super().__init__(plane.api, f"test-{uuid4().hex[:8]}")
         self.plane, self.background, self.folder = plane, background, folder
         self.url, self.ca_file, self.token = plane.url, plane.ca_file, plane.token
+        self.url_for_pods = self.url
         self.published_crds, self.restart_api_server = plane.published_crds, plane.restart_api_server
         self.tasks, self.crashes, self.node_count = set(), [], 0
         self.write_kubeconfig(self, "kubeconfig")

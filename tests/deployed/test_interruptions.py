@@ -1,0 +1,91 @@
+import time
+
+import pytest
+from prefect.states import Cancelling
+
+from tests.deployed.runs import GEMMA, LLAMA, PATIENCE
+from tests.helpers import wait_for
+
+
+def evict(deployed, pod):
+    """As a node's drain does."""
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.pod}}
+    deployed.cluster.request("POST", "Pod", f"{pod.pod}/eviction", json=eviction)
+
+
+def kill(deployed, pod):
+    deployed.cluster.oom_kill(pod.pod)
+
+
+def lose_its_node(deployed, pod):
+    deployed.cluster.lose_node(pod.node)
+
+
+@pytest.fixture
+def short_silence(deployed):
+    """The shipped automation waits ten minutes. A heartbeat comes every minute."""
+    (shipped,) = [each for each in deployed.automations() if each["trigger"]["posture"] == "Proactive"]
+    deployed.replace_automation(shipped, trigger=shipped["trigger"] | {"within": 90})
+    yield
+    deployed.replace_automation(shipped)
+
+
+@pytest.mark.parametrize(
+    "blow",
+    [evict, pytest.param(kill, marks=pytest.mark.slow), pytest.param(lose_its_node, marks=pytest.mark.slow)],
+)
+def test_a_run_that_loses_its_pod_comes_back_to_the_same_workload(deployed, desk, blow, request):
+    if blow is lose_its_node:
+        request.getfixturevalue("short_silence")
+    run = deployed.start("maxtext_pretraining", only=[GEMMA])
+    desk.wait_until_ran("gemma-2b")
+    began = time.monotonic()
+    blow(deployed, run.pods[0])
+    wait_for(lambda: run.read().run_count == 2, "it to come back", PATIENCE)
+    print(f"running again {time.monotonic() - began:.0f} s after: {blow.__name__}")
+    wait_for(lambda: [sub.state_name for sub in run.subflows][1:] == ["Running"], "a new subflow", PATIENCE)
+    desk.finish({"gemma-2b": 2.41})
+
+    assert run.ended(tries=2).is_completed()
+    assert (len(run.pods), len(desk.created), desk.ran) == (2, 1, ["gemma-2b"])
+    ((verdict, attempts),) = run.history_rows
+    assert (verdict, attempts) == ("passed", 1)
+    assert [line[:19] for line in deployed.read(run.results[GEMMA].log).splitlines()] == [
+        "training gemma-2b o",
+        "completed step: 0, ",
+        "completed step: 100",
+    ]
+    assert [sub.state.is_final() for sub in run.subflows] == [True, True]
+
+
+@pytest.mark.slow
+def test_cancelling_the_run_deletes_every_jobset_in_time(deployed, desk):
+    run = deployed.start("maxtext_pretraining")
+    desk.wait_until_ran("gemma-2b", "llama2-7b")
+    began = time.monotonic()
+    deployed.client.set_flow_run_state(run.id, Cancelling())
+    wait_for(lambda: not deployed.cluster.list("JobSet"), "the deletes")
+    print(f"no JobSet {time.monotonic() - began:.1f} s after the cancel")
+
+    # Past its 30 s the flow is killed, and records nothing.
+    assert run.ended().is_cancelled()
+    assert run.verdicts == {GEMMA: "cancelled", LLAMA: "cancelled"}
+    assert [sub.state_name for sub in run.subflows] == ["Cancelled"] * 2
+    assert (len(run.pods), len(desk.created)) == (1, 2)
+
+
+@pytest.mark.slow
+def test_cancelling_a_subflow_stops_that_test_alone(deployed, desk):
+    run = deployed.start("maxtext_pretraining", only=[GEMMA, LLAMA])
+    desk.wait_until_ran("gemma-2b", "llama2-7b")
+    (subflow,) = [sub for sub in run.subflows if sub.name == LLAMA]
+    began = time.monotonic()
+    deployed.client.set_flow_run_state(subflow.id, Cancelling())
+    wait_for(lambda: len(deployed.cluster.list("JobSet")) == 1, "its delete")
+    print(f"its JobSet went {time.monotonic() - began:.1f} s after the cancel")
+    desk.finish({"gemma-2b": 2.41})
+
+    assert run.ended().is_failed()
+    assert run.verdicts == {GEMMA: "passed", LLAMA: "cancelled"}
+    assert {sub.name: sub.state_name for sub in run.subflows} == {GEMMA: "Completed", LLAMA: "Cancelled"}
+    assert len(desk.created) == 2

@@ -1,0 +1,45 @@
+import re
+
+import pytest
+
+from tests.deployed.runs import GEMMA, LLAMA, SFT
+from tests.helpers import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_schedule_fires_by_itself(deployed, desk):
+    desk.finish({"smoke": 1.0})
+    assert "every_minute" in deployed.scheduled
+    deployed.set_schedule("every_minute", active=True)
+    try:
+        wait_for(lambda: desk.ran, "the schedule", seconds=300)
+    finally:
+        deployed.set_schedule("every_minute", active=False)
+    run = deployed.run(desk.run_ids[0])
+    assert run.ended().is_completed()
+    assert run.read().auto_scheduled
+    assert run.results["smoke-v5p-8"].date == run.read().expected_start_time.date()
+
+
+def from_the_command_line(deployed, parameter):
+    name = f"maxtext_pretraining/{deployed.deployments['maxtext_pretraining'].name}"
+    said = deployed.command("prefect", "deployment", "run", name, "-p", parameter)
+    return deployed.run(re.search(r"UUID: (\S+)", said)[1])
+
+
+def test_only_runs_those_tests_and_what_they_need(deployed, desk):
+    desk.finish({"llama2-7b": 1.0, "llama2-7b-sft": 1.0})
+    run = from_the_command_line(deployed, "only=*-sft-*")
+    assert run.ended().is_completed()
+    assert run.verdicts == {LLAMA: "passed", SFT: "passed"}
+    assert desk.ran == ["llama2-7b", "llama2-7b-sft"]
+
+
+def test_a_bad_parameter_fails_before_hardware_is_taken(deployed, desk):
+    state = from_the_command_line(deployed, f'only=["{GEMMA}", "lama2-7b-v5p-8"]').ended()
+    assert state.is_failed()
+    assert re.search(f"no test's id matches 'lama2-7b-v5p-8'.*{LLAMA}", state.message)
+    with pytest.raises(AssertionError, match="date"):
+        from_the_command_line(deployed, "date=yesterday")
+    assert not desk.created
