@@ -1,1 +1,1 @@
-"""This installation: its sites and its images."""
+"""This installation: its sites, its images and its files."""

@@ -1,13 +1,15 @@
-"""Development: production's clusters at a lower priority, with no schedules and an output of its own."""
+"""Development: production's targets, at a lower priority on GKE, with no schedules and its own output."""
 
 from blocks import prod
 from seatrial import GkeOptions, Site
 
 # Only production scales a node pool, so that a run here cannot take its nodes away.
 AS_A_GUEST = {"options": GkeOptions(priority="low"), "node_pool": None}
+# Priority classes come with xpk's queue.
+guests = {name: c.model_copy(update=AS_A_GUEST) for name, c in prod.clusters.items() if c.queue}
 
 site = Site(
     name="dev",
     output="gs://ml-auto-solutions/output/dev",
-    targets={name: cluster.model_copy(update=AS_A_GUEST) for name, cluster in prod.clusters.items()},
+    targets={**prod.site.targets, **guests},
 )

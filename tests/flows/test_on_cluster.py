@@ -47,7 +47,8 @@ def site(prefect, cluster, gke, registry, gcs, tmp_path):
     fields = prod.site.model_dump(mode="json", include={"name", "output", "targets", "secrets"})
     fields.pop("block_type_slug", None)
     for target in fields["targets"].values():
-        target["namespace"] = cluster.namespace
+        if target["kind"] == "gke":
+            target["namespace"] = cluster.namespace
     fields |= {"endpoints": endpoints, "gcp_credentials": "stand-in", "retries": 0}
     (tmp_path / "site_file.py").write_text(f"from seatrial import Site\nsite = Site(**{fields!r})")
     return str(tmp_path / "site_file.py")

@@ -1,15 +1,37 @@
 import json
 import shlex
+import subprocess
 from datetime import timedelta
 
 import pytest
 
-from blocks import dev, prod
+from blocks import dev, files, prod
 from seatrial.engine.discover import find_suites
 from seatrial.engine.plan import make_plan
 from tests.cli.conftest import WATCHER
 from tests.cli.helpers import finish, start
-from tests.flows.facts import ROOT, read_suites
+from tests.flows.facts import PYTORCH, ROOT, read_suites
+from tests.programs import program
+
+VARIABLES = {
+    "$SEATRIAL_DATE": "{date}",
+    "$SEATRIAL_RUN_NAME": "{run_name}",
+    "$SEATRIAL_OUTPUT": "{output}",
+    "$SEATRIAL_HOST_INDEX": "{host}",
+    "$JAX_COORDINATOR_ADDRESS": "{first_pod}",
+}
+
+
+def command_in(script):
+    """The program's words. What surrounds them is tested by running it."""
+    (line,) = [line for line in script.splitlines() if not line.startswith(("#", "export ", "cd ", "tail "))]
+    for variable, placeholder in VARIABLES.items():
+        line = line.replace(variable, placeholder)
+    return shlex.split(line.removesuffix(" 2>&1 | tee output.txt"))
+
+
+def location_of(facts):
+    return facts["zone"] if facts["kind"] in ("tpu_vm", "gke_job") else facts["zone"].rpartition("-")[0]
 
 
 @pytest.fixture
@@ -18,29 +40,32 @@ def plans(monkeypatch):
     return {suite.name: make_plan(suite.definition, prod.site, {}) for suite in find_suites(None)}
 
 
-def test_the_plan_has_the_41_tests_and_needs_no_network_or_credentials(shared, tmp_path):
+def test_the_plan_has_the_68_tests_and_needs_no_network_or_credentials(shared, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     seen = tmp_path / "hosts"
     seen.touch()
     variables = {"HOME": tmp_path, "SEATRIAL_HOME": tmp_path, "PYTHONPATH": tmp_path, "HOSTS_SEEN": seen}
     done = finish(start(ROOT, "plan", "--site", "blocks/prod.py", "--json", **variables))
-    assert (done["status"], done["err"]) == (0, "")
+    assert done["status"] == 0
+    assert [line.rpartition(": ")[2] for line in done["err"].splitlines()] == [
+        "llama2_2b_config_uri, llama2_tokenizer_uri"
+    ]
     assert set(seen.read_text().split()) <= {"127.0.0.1"}
 
     facts = read_suites(shared)
     ours = sorted((t for t in json.loads(done["out"]) if t["suite"] in facts), key=lambda t: t["suite"])
     for test in ours:
-        run = test["run"].replace("$SEATRIAL_DATE", "{date}").replace("$SEATRIAL_RUN_NAME", "{run_name}")
-        test["run"] = shlex.split(run)
-        cluster = prod.site.targets[test["target"]]
-        test["target"] = (cluster.project, cluster.location, cluster.name)
+        test["run"] = command_in(test["run"])
+        target = prod.site.targets[test["target"]]
+        place = (target.location, target.name) if target.kind == "gke" else (target.zone, None)
+        test["target"] = (target.project, *place)
     same = ("id", "accelerator", "image", "timeout_minutes", "after", "env", "secrets")
-    assert len(ours) == 41
+    assert len(ours) == 68
     assert ours == [
         {key: suite[key] for key in ("suite", "team", "cron")}
         | {key: test[key] for key in same}
         | {"replicas": test["slices_or_nodes"], "run": test["words"], "needs": []}
-        | {"target": (test["project"], test["zone"].rpartition("-")[0], test["cluster"])}
+        | {"target": (test["project"], location_of(test), test["cluster"])}
         for suite in facts.values()
         for test in suite["tests"]
     ]
@@ -53,11 +78,23 @@ def test_what_the_plan_does_not_print_is_kept_too(shared, plans):
         assert plan.definition.max_parallel == suite["max_parallel"]
         for test, facts in zip(plan.tests, suite["tests"], strict=True):
             assert test.queue_timeout == timedelta(minutes=facts["provision_timeout_minutes"])
-            assert [source.path for source in test.metrics] == list(
-                filter(None, [facts["metrics"].get("file")])
-            )
-            assert prod.site.targets[test.target].topology_scheduler == ("scheduler" in facts)
-            assert test.setup is None
+            paths = [source.path for source in test.metrics if source.kind != "log"]
+            assert paths == list(filter(None, [facts["metrics"].get("file")]))
+            assert bool(test.setup) == bool(facts.get("setup"))
+            target = prod.site.targets[test.target]
+            if facts["kind"] == "tpu_vm":
+                options = target.options_for(test)
+                assert (target.network, target.subnetwork) == (facts["network"], facts["subnetwork"])
+                assert target.billing == ("reserved" if facts["reserved"] else "on_demand")
+                assert options.runtime_version == facts["runtime_version"]
+                assert (options.all_workers is not False) == facts["all_workers"]
+            else:
+                assert target.topology_scheduler == ("scheduler" in facts)
+                assert target.jobset == (facts["kind"] != "gke_job")
+            if name == PYTORCH:
+                assert (test.name, test.group) == (facts["name"], facts["group"])
+                limits = [facts["check"]["fails_if_greater_than"]] if "check" in facts else []
+                assert [check.at_most for check in test.checks] == limits
         if resize := suite.get("before_suite"):
             pool = prod.site.targets["a3"].node_pool
             assert (pool.name, pool.size) == (resize["node_pool"], resize["nodes"])
@@ -73,4 +110,35 @@ def test_dev_runs_the_same_tests_apart_from_production(plans):
         assert make_plan(plan.definition, dev.site, {}).tests == plan.tests
     assert not dev.site.production
     assert dev.site.output != prod.site.output
-    assert {(c.options.priority, c.node_pool) for c in dev.site.targets.values()} == {("low", None)}
+    clusters = [target for target in dev.site.targets.values() if target.kind == "gke"]
+    assert {(c.jobset, c.options.priority, c.node_pool) for c in clusters} == {
+        (True, "low", None),
+        (False, None, None),
+    }
+
+
+def test_the_llama2_paths_touch_only_their_own_tests(plans):
+    without = plans[PYTORCH]
+    paths = {"llama2_tokenizer_uri": "gs://b/it's $(here)", "llama2_2b_config_uri": "gs://b/2B.json"}
+    given = make_plan(without.definition, prod.site, paths)
+    changed = [new for old, new in zip(without.tests, given.tests, strict=True) if old != new]
+    assert [test.id.split("-")[3] for test in changed] == ["llama2"] * 4
+    assert shlex.split(changed[0].setup)[:4] == ["gsutil", "cp", "gs://b/it's $(here)", "~/spiece.model"]
+    assert (without.trial, given.trial, given.warnings) == (False, True, [])
+
+
+def test_paths_that_the_installation_sets_make_no_trial(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(files, "LLAMA2_TOKENIZER", "gs://b/spiece.model")
+    monkeypatch.setattr(files, "LLAMA2_2B_CONFIG", "gs://b/2B.json")
+    (suite,) = find_suites(PYTORCH)
+    plan = make_plan(suite.definition, prod.site, {})
+    assert (plan.trial, plan.warnings) == (False, [])
+    assert sum("gs://b/2B.json" in test.setup for test in plan.tests) == 2
+
+
+def test_every_script_passes_shellcheck():
+    scripts = sorted((ROOT / "flows").rglob("*.sh"))
+    assert scripts
+    done = subprocess.run([program("shellcheck"), *scripts], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")

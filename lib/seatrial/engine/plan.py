@@ -10,6 +10,8 @@ from seatrial.engine import problems as find
 from seatrial.engine.definition import Definition
 from seatrial.site.block import Site
 from seatrial.spec.errors import BadInput, suggest
+from seatrial.spec.ids import settle_ids
+from seatrial.spec.notes import merged_notes
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 
@@ -25,7 +27,8 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         overruns = find.overruns(self.definition.cron, self.tests) if self.definition.cron else ()
-        return [*overruns, *(warning for test in self.tests for warning in find.warnings(test))]
+        of_tests = (warning for test in self.tests for warning in find.warnings(test))
+        return [*overruns, *merged_notes(self.tests), *of_tests]
 
     def preview(self, test: Test) -> Workload:
         """A first attempt as it would be, in a run whose id is not known yet."""
@@ -87,7 +90,8 @@ def _draft(definition: Definition, site: Site, parameters: dict[str, Any]) -> tu
     tests: list[Test] = []
     if own.keys() <= values.keys():
         tests, refused = definition.collect({name: values[name] for name in own})
-        problems += [*refused, *find.between(tests)]
+        tests, unclear = settle_ids(tests, site.targets)
+        problems += [*refused, *unclear, *find.between(tests)]
     if tests and values["only"]:
         tests = _select(
             tests, [values["only"]] if isinstance(values["only"], str) else values["only"], problems

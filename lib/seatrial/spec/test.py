@@ -1,5 +1,6 @@
 """One test, as its author describes it."""
 
+import os
 import re
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Self
@@ -74,6 +75,7 @@ class Test(Spec):
     owner: Label | None = None
     dimensions: dict[str, str] = Field(default_factory=dict)
     options: Options | None = None
+    notes: Annotated[tuple[Label, ...], Listed] = ()
 
     _placeholders: ClassVar[dict[str, Any]] = {"name": "unnamed", "run": "false"}
 
@@ -120,6 +122,13 @@ class Test(Spec):
             changes.get(key, fields[key]) != fields[key] for key in ("name", "accelerator", "replicas")
         )
         return type(self)(**fields | {"id": None if renamed else self.explicit_id} | changes)
+
+    @classmethod
+    def from_xlml(cls, path: str | os.PathLike[str], *, target: str, **overrides: Any) -> Self:
+        """The test in one of xlml's compiled Jsonnet configs. See docs/from-xlml.md."""
+        from seatrial.spec import xlml, xlml_file
+
+        return cls(**xlml.fields(xlml_file.read(path), os.fspath(path), {"target": target, **overrides}))
 
     @classmethod
     def _owner(cls, fields: dict[str, Any]) -> str:

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+nvidia-smi
+pip uninstall --yes torch torchvision

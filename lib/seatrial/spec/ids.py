@@ -1,0 +1,33 @@
+"""A default id depends on the target, which a test knows only by name."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from seatrial.spec.targets import Target
+from seatrial.spec.test import Test
+
+
+def settle_ids(tests: Sequence[Test], targets: Mapping[str, Target]) -> tuple[list[Test], list[str]]:
+    """The tests under the ids that their targets give them, with `after` and `needs` following."""
+    ids = [targets[test.target].id_for(test) if test.target in targets else test.id for test in tests]
+    became: dict[str, set[str]] = defaultdict(set)
+    for test, id in zip(tests, ids, strict=True):
+        became[test.id].add(id)
+    problems = []
+
+    def follow(own: str, earlier: str) -> str:
+        meant = sorted(became[earlier] - {own} or became[earlier] or {earlier})
+        if len(meant) > 1:
+            problems.append(
+                f"test {own!r}: it follows {earlier!r}, which may be {meant[0]!r} or {meant[1]!r}; "
+                "give one of those two another name, or an id"
+            )
+        return meant[0]
+
+    settled = []
+    for test, id in zip(tests, ids, strict=True):
+        update: dict[str, object] = {} if id == test.id else {"explicit_id": id}
+        for field in ("after", "needs"):
+            update[field] = tuple(follow(id, earlier) for earlier in getattr(test, field))
+        settled.append(test.model_copy(update=update))
+    return settled, problems
