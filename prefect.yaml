@@ -33,6 +33,15 @@ deployments:
     job_variables: {image: 'us-docker.pkg.dev/my-project/seatrial/flows:latest', namespace: seatrial}
   build: []
 - name: prod
+  entrypoint: flows/pytorch_xla/r2_7.py:r2_7
+  parameters: {site: prod}
+  tags: [pytorch_xla, pytorchxla, r2-7, 'seatrial-suite:prod', supported, xlml]
+  schedules: []
+  work_pool:
+    name: tpu
+    job_variables: {image: 'us-docker.pkg.dev/my-project/seatrial/flows:latest', namespace: seatrial}
+  build: []
+- name: prod
   entrypoint: flows/sparsity_diffusion_devx/maxtext_moe_gpu_e2e.py:maxtext_moe_gpu_e2e
   parameters: {site: prod}
   tags: [gpu, maxtext, mlscale_devx, multipod_team, nightly, 'seatrial-suite:prod', sparsity_diffusion_devx, stable]

@@ -12,8 +12,6 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   # To show the log of a pod that died before it reached Prefect.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
-  # Its observer reports its own warnings as events.
-  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,7 @@
 """`seatrial deploy`."""
 
+import asyncio
+import os
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -39,9 +41,7 @@ def deploy(
     """
     if write_yaml and (dry_run or overwrite or json):
         raise BadInput("--write-yaml only writes prefect.yaml; leave out --dry-run, --overwrite and --json")
-    server = configured_server()
-    import asyncio
-
+    os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy import prefect_yaml
     from seatrial.deploy.apply import apply
     from seatrial.deploy.project import read_project
@@ -49,7 +49,7 @@ def deploy(
 
     from_block = needs_server(site)
     if from_block or not write_yaml:
-        if server is None:
+        if (server := configured_server()) is None:
             raise BadInput(NO_SERVER)
         server.wait_until_ready()
     with output.stdout_reserved():

@@ -11,7 +11,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound
 from pydantic import Field
 
-from seatrial.deploy.merge import Merge, merge
+from seatrial.deploy.merge import Merge, digest, merge
 from seatrial.deploy.objects import KINDS, Automation, Deployment, Limit, Pool, ServerObject, SiteBlock
 from seatrial.deploy.project import Json, Project, read_automations
 from seatrial.engine.comebacks import revive
@@ -82,7 +82,7 @@ class _Deploy:
     def remember(self) -> None:
         before, now = self._before, self._ledger
         if not self._dry_run and (now.production, now.written) != (before.production, before.written):
-            now.save(self._site, overwrite=True, _sync=True)
+            now.save(self._site, overwrite=True)
 
     def _site_block(self, site: Site) -> Site:
         """The site as runs will see it, with its edits."""
@@ -108,6 +108,7 @@ class _Deploy:
     def _settle(self, target: ServerObject, wanted: Json) -> Merge:
         live = target.read()
         written = self._ledger.written.get(_key(target), {})
+        written = written | {name: digest(live[name]) for name in target.from_code if live}
         merged = merge(wanted, live or {}, written, self._overwrite or live is None)
         if merged.changed and not self._dry_run:
             target.write(merged.fields, live)

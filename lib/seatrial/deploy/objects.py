@@ -25,6 +25,7 @@ from seatrial.spec.errors import BadInput
 @dataclass
 class ServerObject(ABC):
     kind: ClassVar[str]
+    from_code: ClassVar[tuple[str, ...]] = ()  # fields that nobody edits, so they are always written
     client: SyncPrefectClient
     name: str
 
@@ -73,7 +74,7 @@ class SiteBlock(ServerObject):
 
     def write(self, fields: Json, live: Json | None) -> None:
         site = self.site(fields)
-        site.save(self.name, overwrite=True, _sync=True)
+        site.save(self.name, overwrite=True)
         if live is not None and live.keys() - self.fields(site).keys():
             # Saving merges, and would leave behind a field that Site does not have.
             saved = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug())
@@ -125,6 +126,7 @@ class Deployment(ServerObject):
     """Of its schedules, only the one with our slug is ours."""
 
     kind = "deployment"
+    from_code = ("entrypoint", "parameter_openapi_schema")
 
     @staticmethod
     def fields(entry: Entry, job_variables: Json, production: bool) -> Json:
@@ -133,7 +135,7 @@ class Deployment(ServerObject):
             "entrypoint": entry.entrypoint,
             "description": entry.flow.description or "",
             "parameters": entry.parameters,
-            "parameter_openapi_schema": entry.flow.parameters.model_dump_for_openapi(),
+            "parameter_openapi_schema": _tidy(entry.flow.parameters.model_dump_for_openapi()),
             "tags": entry.tags,
             "work_pool_name": entry.pool,
             "paused": False,
@@ -153,7 +155,7 @@ class Deployment(ServerObject):
             "entrypoint": live.entrypoint,
             "description": live.description or "",
             "parameters": live.parameters,
-            "parameter_openapi_schema": live.parameter_openapi_schema,
+            "parameter_openapi_schema": _tidy(live.parameter_openapi_schema or {}),
             "tags": sorted(live.tags),
             "work_pool_name": live.work_pool_name,
             "paused": live.paused,
@@ -203,12 +205,19 @@ class Deployment(ServerObject):
         return next((each for each in deployment.schedules if each.slug == SCHEDULE_SLUG), None)
 
 
+def _tidy(schema: Json) -> Json:
+    """`prefect deploy` writes some empty parts, which mean nothing."""
+    return {name: part for name, part in schema.items() if part}
+
+
 class Automation(ServerObject):
     kind = "automation"
 
     @staticmethod
     def fields(automation: AutomationCore) -> Json:
-        fields = automation.model_dump(mode="json", include=set(AutomationCore.model_fields) - {"name"})
+        fields = automation.model_dump(
+            mode="json", include=set(AutomationCore.model_fields) - {"name", "owner_resource"}
+        )
         for name in ("after", "expect", "for_each"):  # sets, which come in any order
             fields["trigger"].get(name, []).sort()
         return fields

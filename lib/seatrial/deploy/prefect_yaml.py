@@ -13,7 +13,8 @@ SCHEDULE_SLUG = "cron"
 def render(project: Project) -> str:
     # It has no placeholder, so no variable that is unset or left over can change what it deploys.
     document = {"pull": [], "deployments": [_deployment(entry, project) for entry in project.entries]}
-    return _header(project) + yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
+    body: str = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
+    return _header(project) + body
 
 
 def is_stale(project: Project) -> bool:

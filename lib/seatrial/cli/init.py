@@ -1,0 +1,59 @@
+"""`seatrial init`."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from seatrial.cli import output
+from seatrial.report.text import printable
+from seatrial.spec.errors import BadInput
+
+
+def init(folder: Path = Path(), /) -> None:
+    """Start a repository of suites, with a site and all that deploying needs. No file is overwritten.
+
+    Parameters
+    ----------
+    folder
+        Default: the current one.
+    """
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    from seatrial.deploy import starter
+
+    source = starter.installed_from()
+    try:
+        for name, text in starter.files(starter.site_name(folder.resolve()), source).items():
+            _create(folder / name, text)
+        try:
+            _create(folder / "prefect.yaml", _prefect_yaml(folder))
+        except BadInput as error:  # in a file that was there before
+            output.warn(f"prefect.yaml is not written: {error}")
+    except OSError as error:
+        raise BadInput(f"cannot write {error.filename}: {error.strerror}; choose another folder") from None
+    if source.startswith("file:"):
+        output.warn(
+            f"pyproject.toml depends on {source}, which other machines and `docker build` cannot reach; "
+            "put Seatrial's git URL there before you share it"
+        )
+    print("In that folder, try: seatrial run smoke")
+
+
+def _create(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        print(printable(f"kept {path}, which exists"))
+    else:
+        print(printable(f"created {path}"))
+
+
+def _prefect_yaml(folder: Path) -> str:
+    from seatrial.deploy.prefect_yaml import render
+    from seatrial.deploy.project import read_project
+    from seatrial.site.load import load_site
+
+    with contextlib.chdir(folder), output.stdout_reserved():
+        return render(read_project(asyncio.run(load_site("blocks/prod.py"))))

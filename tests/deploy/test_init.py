@@ -1,0 +1,109 @@
+import json
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+import pytest
+
+from seatrial import Site
+from seatrial.cli import main
+from seatrial.deploy import starter
+from tests.cli.helpers import finish, start
+
+ROOT = Path(__file__).parents[2]
+GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}}
+
+
+@pytest.fixture
+def init(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(starter, "distribution", lambda name: PathDistribution(tmp_path))
+
+    def call(folder, record={"url": "https://example.com/s.git"} | GIT):
+        if record:
+            (tmp_path / "direct_url.json").write_text(json.dumps(record))
+        with pytest.raises(SystemExit) as exit:
+            main(["init", str(folder)])
+        return exit.value.code, *capfd.readouterr()
+
+    return call
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def test_the_new_repository_runs_at_once(init, tmp_path, prefect_url):
+    folder = tmp_path / "Vision Team"
+    assert init(folder)[0] == 0
+    assert "parameters: {site: vision-team}" in (folder / "prefect.yaml").read_text()
+    assert contents(folder / "deployments").keys() == contents(ROOT / "deployments").keys()
+    ended = finish(start(folder, "run", "smoke", "--json", PREFECT_API_URL=prefect_url))
+    assert ended["status"] == 0, ended
+    assert json.loads(ended["out"])["tests"][0]["metrics"] == {"loss": 1}
+
+
+def test_it_overwrites_nothing(init, tmp_path):
+    init(folder := tmp_path / "team")
+    for name in contents(folder):
+        (folder / name).write_text("mine")
+    (folder / "README.md").unlink()
+    status, out, _ = init(folder)
+    assert (status, out.count("created")) == (0, 1)
+    assert [name for name, text in contents(folder).items() if text != "mine"] == ["README.md"]
+
+
+@pytest.mark.parametrize(
+    ("record", "source"),
+    [
+        ({"url": "https://me:p@ss@example.com/s.git"} | GIT, "git+https://example.com/s.git@abc123"),
+        ({"url": "https://token@example.com:8/s.whl?signature=x"}, "https://example.com:8/s.whl"),
+        (
+            {"url": "ssh://git:secret@example.com/s", "subdirectory": "a"} | GIT,
+            "git+ssh://git@example.com/s@abc123#subdirectory=a",
+        ),
+        ({"url": "file:///my%20code/s", "dir_info": {"editable": True}}, "file:///my%20code/s"),
+    ],
+)
+def test_it_depends_on_seatrial_by_its_address_without_credentials(init, tmp_path, record, source):
+    _, _, err = init(tmp_path / "team", record)
+    pyproject = tomllib.loads((tmp_path / "team/pyproject.toml").read_text())
+    assert pyproject["project"]["dependencies"] == [f"seatrial @ {source}"]
+    assert ("cannot reach" in err) == source.startswith("file:")
+
+
+def test_an_unknown_origin_is_refused_before_anything_is_written(init, tmp_path):
+    status, _, err = init(tmp_path / "team", None)
+    assert status == 2 and "install it from a git URL" in err
+    assert not (tmp_path / "team").exists()
+
+
+def test_a_file_is_no_folder(init, tmp_path):
+    (tmp_path / "file").touch()
+    status, _, err = init(tmp_path / "file")
+    assert status == 2 and "choose another folder" in err
+
+
+@pytest.mark.parametrize("folder", ["2024", "日本", "embedded", "a" * 39 + "-b", '"; x', "/"])
+def test_any_folder_gives_a_site_that_can_be_deployed(folder):
+    assert Site(name=starter.site_name(Path(folder))).name != "embedded"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_wheel_starts_a_repository_that_installs_and_runs(tmp_path):
+    def run(*command, cwd=tmp_path):
+        subprocess.run(command, cwd=cwd, check=True)
+
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    run(*uv, "build", "--wheel", "--out-dir", tmp_path, ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    run(*uv, "venv", "--python", sys.executable, "venv")
+    run(*uv, "pip", "install", "--compile-bytecode", "--python", "venv", wheel)
+    run(tmp_path / "venv/bin/seatrial", "init", "team")
+    assert wheel.as_uri() in (tmp_path / "team/pyproject.toml").read_text()
+    run(*uv, "pip", "install", "--python", "venv", "./team")
+    run(tmp_path / "venv/bin/seatrial", "run", "smoke", cwd=tmp_path / "team")

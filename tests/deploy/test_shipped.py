@@ -1,0 +1,74 @@
+"""This repository's own prefect.yaml and deployments/."""
+
+import asyncio
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from prefect.client.schemas.objects import FlowRun
+from prefect.server.events.schemas.automations import EventTrigger
+from prefect.server.events.schemas.events import ReceivedEvent
+
+from seatrial.deploy import prefect_yaml
+from seatrial.deploy.project import read_automations, read_project, suite_tag
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def project(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    from blocks.prod import site
+
+    return read_project(site)
+
+
+def test_prefect_yaml_is_current(project):
+    fix = "run: seatrial deploy --site blocks/prod.py --write-yaml"
+    assert prefect_yaml.PATH.read_text() == prefect_yaml.render(project), fix
+
+
+@pytest.mark.parametrize("pool", ["tpu", "gpu"])
+def test_the_worker_makes_a_small_pod_that_comes_back(project, prefect, pool):
+    from prefect_kubernetes.worker import KubernetesWorkerJobConfiguration
+
+    values = project.job_variables | {"env": {"MINE": "1"}}
+    job = asyncio.run(KubernetesWorkerJobConfiguration.from_template_and_values(project.pools[pool], values))
+    job.prepare_for_flow_run(FlowRun(flow_id=uuid4(), name="run"))
+    [container] = job.job_manifest["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each["value"] for each in container["env"]}
+    assert env["PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"] == "reschedule"
+    assert (env["MINE"], env["DO_NOT_TRACK"], env["PREFECT_CLIENT_MAX_RETRIES"]) == ("1", "1", "10")
+    assert container["image"] == values["image"]
+    assert job.namespace == job.job_manifest["metadata"]["namespace"] == values["namespace"]
+    assert container["resources"] == {
+        "requests": {"cpu": "500m", "memory": "2Gi"},
+        "limits": {"memory": "2Gi"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("tag", "role", "covered"),
+    [
+        (suite_tag("prod"), "deployment", True),
+        (suite_tag("prod"), "task-run", False),  # a subflow
+        (suite_tag("prod-2"), "deployment", False),
+        ("upkeep", "deployment", False),
+    ],
+)
+def test_automations_cover_only_the_runs_of_the_sites_suites(monkeypatch, tag, role, covered):
+    monkeypatch.chdir(ROOT)
+    event = ReceivedEvent(
+        id=uuid4(),
+        occurred="2026-01-01T00:00:00Z",
+        event="prefect.flow-run.Crashed",
+        resource={"prefect.resource.id": f"prefect.flow-run.{uuid4()}"},
+        related=[
+            {"prefect.resource.id": f"prefect.tag.{tag}", "prefect.resource.role": "tag"},
+            {"prefect.resource.id": f"prefect.{role}.{uuid4()}", "prefect.resource.role": role},
+        ],
+    )
+    triggers = [
+        EventTrigger(**each.trigger.model_dump(mode="json")) for each in read_automations("prod", uuid4())
+    ]
+    assert [trigger.covers(event) for trigger in triggers] == [covered, covered]
