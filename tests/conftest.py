@@ -17,6 +17,7 @@ pytest_plugins = [
     "tests.standins.registry",
     "tests.prefect_server",
     "tests.standins.cluster.fixtures",
+    "tests.standins.vms.fixtures",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

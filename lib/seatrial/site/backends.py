@@ -10,6 +10,7 @@ from seatrial.backends.base import Backend
 from seatrial.backends.google import Google
 from seatrial.spec.errors import InfraError
 from seatrial.spec.targets import GkeCluster, Target
+from seatrial.spec.vms import GpuVms, TpuVms
 
 if TYPE_CHECKING:
     from seatrial.backends.gke.access import Access
@@ -21,6 +22,10 @@ def backend_for(site: str, target: Target, new_google: Callable[[], Google]) -> 
 
         google = new_google()
         return GkeBackend(site, target, lambda: _access(target, google), google)
+    if isinstance(target, TpuVms | GpuVms):
+        from seatrial.backends.vms.backend import VmBackend
+
+        return VmBackend(site, target, new_google())
     from seatrial.backends.local.backend import LocalBackend
 
     return LocalBackend(site, storage.home() / "local")

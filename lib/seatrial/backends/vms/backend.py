@@ -1,0 +1,65 @@
+"""The targets whose tests run on VMs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+
+from seatrial.backends.base import Finding, Request, Resource
+from seatrial.backends.google import Google
+from seatrial.backends.vms.job import Job
+from seatrial.backends.vms.provider import Provider
+from seatrial.backends.vms.story import Story
+from seatrial.backends.vms.tpu import Tpus
+from seatrial.spec.events import Event
+from seatrial.spec.names import slug
+from seatrial.spec.vms import GpuVms, TpuVms
+from seatrial.spec.workload import Workload
+
+
+class VmBackend:
+    def __init__(self, site: str, target: TpuVms | GpuVms, google: Google) -> None:
+        self._target, self._google = target, google
+        self._provider = _provider_for(site, target, google)
+        self._jobs: dict[str, Job] = {}
+
+    def render(self, workload: Workload) -> list[Request]:
+        key = f"{self._target.ssh_user}:ssh-ed25519 (a new key) {workload.name}"
+        return [self._provider.render(workload, key)]
+
+    async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
+        await self._job(workload).provision(secrets)
+
+    def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
+        return Story(self._job(workload), cursors).events()
+
+    def _job(self, workload: Workload) -> Job:
+        if workload.name not in self._jobs:
+            self._jobs[workload.name] = Job(self._provider, self._target, workload)
+        return self._jobs[workload.name]
+
+    async def delete(self, name: str) -> None:
+        if slug(name, 63) != name:
+            return  # no workload has such a name, and as a path it could mean something else
+        if job := self._jobs.pop(name, None):
+            await job.wind_up()
+        await self._provider.delete(name, job.login if job else None)
+
+    async def owned(self) -> list[Resource]:
+        # One that was refused will ask again, so it keeps its share of the target's capacity.
+        waiting = {name: Resource.of(job.workload) for name, job in self._jobs.items() if job.refusal}
+        return list((waiting | {each.name: each for each in await self._provider.owned()}).values())
+
+    async def tidy(self, dry_run: bool = False) -> list[str]:
+        return []  # workloads share nothing
+
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
+        return await self._provider.check(workloads)
+
+    async def close(self) -> None:
+        jobs, self._jobs = self._jobs, {}
+        await asyncio.gather(*(job.close() for job in jobs.values()))
+        await self._google.close()
+
+
+def _provider_for(site: str, target: TpuVms | GpuVms, google: Google) -> Provider:
+    assert isinstance(target, TpuVms)
+    return Tpus(site, target, google)

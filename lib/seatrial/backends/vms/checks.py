@@ -1,0 +1,40 @@
+"""Findings that all providers of VMs make."""
+
+from collections.abc import Awaitable
+
+from seatrial.backends.base import Finding
+from seatrial.backends.google import Google
+from seatrial.spec.errors import InfraError
+
+_POLICIES = "cloudresourcemanager.googleapis.com"
+
+
+async def finding(subject: str, work: Awaitable[object], fix: str) -> Finding:
+    try:
+        await work
+    except InfraError as error:
+        return Finding(subject, str(error), fix)
+    return Finding(subject)
+
+
+async def access(google: Google, api: str, listing: Awaitable[object], role: str) -> list[Finding]:
+    """Credentials, and then the API."""
+    credentials = await finding("credentials", google.token(), "give the site working gcp_credentials")
+    fix = f"check the target's project and zone, enable the API, and grant {role}"
+    reached = await finding(api, listing, fix)
+    return [credentials] if credentials.problem else [credentials, reached]
+
+
+async def os_login(google: Google, project: str) -> Finding:
+    """A new VM turns it off for itself, which only an organisation's policy can forbid."""
+    path = f"v1/projects/{project}:getEffectiveOrgPolicy"
+    try:
+        policy = await google.call(
+            "POST", _POLICIES, path, json={"constraint": "constraints/compute.requireOsLogin"}
+        )
+    except InfraError:
+        return Finding("OS Login (not checked: the organisation's policy cannot be read)")
+    if policy.get("booleanPolicy", {}).get("enforced"):
+        fix = "Seatrial logs in with keys in metadata; exempt the project from compute.requireOsLogin"
+        return Finding("OS Login", "an organisation policy enforces it", fix)
+    return Finding("OS Login")

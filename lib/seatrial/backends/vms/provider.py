@@ -1,0 +1,121 @@
+"""What the SSH layer needs from whoever makes the machines, and what all of them share."""
+
+import asyncio
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from pydantic import ValidationError
+
+from seatrial.backends.base import Finding, Request, Resource
+from seatrial.backends.vms.ssh import Login, Machine
+from seatrial.spec.errors import InfraError
+from seatrial.spec.workload import Workload
+
+Json = dict[str, Any]
+
+SITE, EXPIRES, RESOURCE, KEYS = "seatrial-site", "seatrial-expires", "seatrial-resource", "ssh-keys"
+LONGEST_PAUSE_SECONDS = 5.0
+
+
+class Queued(Exception):
+    """There is no hardware yet, so nothing can have started. The queue clock runs."""
+
+
+class Refused(Queued):
+    """The request is dead, for a reason that may pass. It must be withdrawn and made again."""
+
+
+class NotReady(Exception):
+    """The hardware is there, and cannot be used just now."""
+
+
+class Provider(Protocol):
+    # The first and the longest pause, in seconds, before a refused request is made again.
+    retry_pauses: tuple[float, float]
+
+    def render(self, workload: Workload, key: str) -> Request: ...
+
+    async def ask(self, workload: Workload, login: Login) -> None:
+        """Ask for the hardware, unless that has been done. May raise `Refused`."""
+
+    async def machines(self, workload: Workload, login: Login) -> list[Machine]:
+        """All workers in order, with the login's key on its way to them.
+
+        Raises `Queued` or `NotReady`, or `InfraError` if they are lost.
+        """
+
+    async def delete(self, name: str, login: Login | None) -> None: ...
+
+    async def owned(self) -> list[Resource]: ...
+
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]: ...
+
+
+class Pace:
+    """Pauses that grow with the wait, so that a short one ends promptly and a long one costs little."""
+
+    def __init__(self, longest: float = LONGEST_PAUSE_SECONDS) -> None:
+        self._began, self._longest = time.monotonic(), longest
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    async def pause(self) -> None:
+        await asyncio.sleep(min(self._longest, 0.02 + self.waited / 10))
+
+
+def labels_of(workload: Workload) -> dict[str, str]:
+    return {SITE: workload.site, EXPIRES: str(int(workload.expires_at.timestamp()))}
+
+
+def metadata_of(workload: Workload, key: str) -> dict[str, str]:
+    return {
+        RESOURCE: Resource.of(workload).model_dump_json(),
+        KEYS: key,
+        "enable-oslogin": "FALSE",  # with it, the VM would ignore the key
+        "enable-guest-attributes": "TRUE",
+    }
+
+
+def resource_in(metadata: Mapping[str, str]) -> Resource | None:
+    with suppress(KeyError, ValidationError):
+        return Resource.model_validate_json(metadata[RESOURCE])
+    return None
+
+
+def with_key(metadata: Mapping[str, str], login: Login) -> dict[str, str]:
+    keys = metadata.get(KEYS, "")
+    if login.line in keys.split("\n"):
+        return dict(metadata)
+    return {**metadata, KEYS: f"{keys}\n{login.line}" if keys else login.line}
+
+
+def machine_of(address: str | None, attributes: Iterable[Json]) -> Machine:
+    keys = tuple(
+        f"{item['key']} {item['value']}" for item in attributes if item.get("namespace") == "hostkeys"
+    )
+    if not address:
+        raise NotReady("it has no address of the kind that the target's connect_by names")
+    if not keys:
+        raise NotReady("it has no host key in its guest attributes")
+    return Machine(address, keys)
+
+
+def lost(name: str) -> InfraError:
+    return InfraError(f"{name} is gone: it was deleted, or never made", "node_lost", retry=True)
+
+
+def refusal(message: str, exhausted: bool) -> Exception | None:
+    """What Google's reason for not giving hardware means. Only the words tell quota from stock-out."""
+    if "requireOsLogin" in message:
+        fix = "Seatrial logs in with keys in metadata, so exempt the project from that policy"
+        return InfraError(f"OS Login is enforced: {message}; {fix}", "config")
+    if re.search(r"\bquota\b", message, re.IGNORECASE) and (exhausted or "exceeded" in message):
+        if re.search(r"\blimit: 0(\.0)?(?!\.?\d)", message, re.IGNORECASE):
+            return InfraError(f"no quota: {message}; ask for quota, or choose another target", "config")
+        return Refused(f"out of quota: {message}")
+    return Refused(f"stock-out: {message}") if exhausted else None

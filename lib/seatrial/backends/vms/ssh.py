@@ -1,0 +1,134 @@
+"""One checked SSH connection to a worker, with remote.sh at its other end."""
+
+import asyncio
+import shlex
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "DSA is deprecated")
+    import asyncssh
+
+CONNECT_SECONDS, REPLY_SECONDS = 20, 120
+_GREETING = b"seatrial-is-listening\n"
+
+
+class Unreachable(Exception):
+    """The worker cannot be talked to just now."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    address: str
+    host_keys: tuple[str, ...]  # as the provider has them: "ssh-ed25519 AAAA…"
+
+
+class Login:
+    """A key for one workload. Its private half never leaves this process's memory."""
+
+    def __init__(self, user: str, port: int, workload: str) -> None:
+        self.user, self.port, self.workload = user, port, workload
+        self.has_worked = False
+        self.key = asyncssh.generate_private_key("ssh-ed25519")
+        self.line = f"{user}:{self.key.export_public_key().decode().strip()} {workload}"
+
+
+class Link:
+    def __init__(
+        self, connection: asyncssh.SSHClientConnection, process: asyncssh.SSHClientProcess[bytes]
+    ) -> None:
+        self._connection, self._process = connection, process
+        self._turn = asyncio.Lock()
+
+    @classmethod
+    async def open(cls, machine: Machine, login: Login) -> "Link":
+        connection = None
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                connection = await _connect(machine, login)
+                # The code comes on stdin, so that a test's `pkill -f` matches none of its words.
+                command = ["bash", "-c", 'IFS= read -rd "" code && eval "$code"', "seatrial", login.workload]
+                process = await connection.create_process(f"exec {shlex.join(command)}", encoding=None)
+                process.stdin.write(_code() + b"\0")
+                while (line := await process.stdout.readline()) != _GREETING:  # a profile may print
+                    if not line:
+                        raise Unreachable(f"its shell ended: {await _last_words(process)}")
+                login.has_worked = True
+                link, connection = cls(connection, process), None
+                return link
+        except asyncssh.HostKeyNotVerifiable:
+            raise Unreachable("its host key is not the one in its guest attributes") from None
+        except asyncssh.PermissionDenied:
+            raise Unreachable(f"it does not accept the key of user {login.user}") from None
+        except (OSError, asyncssh.Error) as error:
+            why = str(error) or "no answer"
+            raise Unreachable(f"SSH to {machine.address} port {login.port}: {why}") from None
+        finally:
+            if connection:
+                connection.abort()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._connection.is_closed() and not self._process.stdin.is_closing()
+
+    async def ask(self, *words: object, fields: Sequence[str] = (), length: int | None = None) -> bytes:
+        """The reply's line, or the `length` bytes that follow it. `fields` may hold secrets."""
+        request = " ".join(map(str, words)) + "\n" + "".join(f"{field}\0" for field in fields)
+        async with self._turn:
+            answered = False
+            try:
+                async with asyncio.timeout(REPLY_SECONDS):
+                    self._process.stdin.write(request.encode())
+                    line = await self._process.stdout.readuntil(b"\n")
+                    reply = line[:-1] if length is None else await self._process.stdout.readexactly(length)
+                answered = True
+                return reply
+            except EOFError:
+                raise Unreachable(f"SSH was cut: {await _last_words(self._process)}") from None
+            except (OSError, asyncssh.Error) as error:
+                raise Unreachable(f"SSH was cut: {str(error) or 'no answer'}") from None
+            finally:
+                if not answered:  # the next reply would be this request's
+                    self.close()
+
+    def close(self) -> None:
+        self._process.close()
+        self._connection.abort()
+
+
+async def _connect(machine: Machine, login: Login) -> asyncssh.SSHClientConnection:
+    try:
+        trusted = [asyncssh.import_public_key(key) for key in machine.host_keys]
+    except asyncssh.KeyImportError as error:
+        raise Unreachable(f"a host key in its guest attributes cannot be read: {error}") from None
+    return await asyncssh.connect(
+        machine.address,
+        login.port,
+        username=login.user,
+        client_keys=[login.key],
+        known_hosts=(trusted, [], []),
+        preferred_auth="publickey",
+        keepalive_interval=10,
+        # Nothing of this machine's own SSH set-up counts.
+        config=None,
+        agent_path=None,
+        gss_host=None,
+        x509_trusted_certs=None,
+    )
+
+
+async def _last_words(process: asyncssh.SSHClientProcess[bytes]) -> str:
+    try:
+        async with asyncio.timeout(1):
+            said = await process.stderr.read(4096)
+    except (OSError, asyncssh.Error):
+        said = b""
+    return " ".join(said.decode(errors="replace").split())[-200:] or "the connection closed"
+
+
+@cache
+def _code() -> bytes:
+    return Path(__file__).with_name("remote.sh").read_bytes()
