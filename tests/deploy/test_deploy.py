@@ -44,7 +44,7 @@ class Repository:
         for name, text in starter.files("team", "file:///unused").items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)
-        Path("flows/team/smoke.py").write_text(SUITE)
+        Path("flows/example/smoke.py").write_text(SUITE)
         Path("blocks/prod.py").write_text(SITE.format(self.site, True))
         Path("blocks/dev.py").write_text(SITE.format(f"{self.site}-dev", False))
         self.edit(project.POOLS, "tpu: &", f"{self.pool}: &")
@@ -112,7 +112,10 @@ def test_it_saves_everything_once_and_a_dry_run_nothing(repo, prefect):
     assert prefect.read_work_pool(repo.pool).type == "kubernetes"
     assert prefect.read_global_concurrency_limit_by_name(guard_name(repo.site, "local")).limit == 1
     nightly = prefect.read_deployment_by_name(repo.nightly)
-    assert (nightly.entrypoint, nightly.parameters) == ("flows/team/smoke.py:function", {"site": repo.site})
+    assert (nightly.entrypoint, nightly.parameters) == (
+        "flows/example/smoke.py:function",
+        {"site": repo.site},
+    )
     assert set(nightly.parameter_openapi_schema["properties"]) == {"steps", "only", "date", "image", "site"}
     assert (nightly.global_concurrency_limit, nightly.pull_steps) == (None, [])
     assert schedules(prefect, repo.nightly) == [("0 4 1 1 *", "UTC", True)]
@@ -138,7 +141,7 @@ def test_edits_outlive_changes_beside_them_until_overwritten(repo, prefect):
     prefect.update_work_pool(repo.pool, WorkPoolUpdate(base_job_template=template))
     [automation] = prefect.read_automations_by_name(f"seatrial-{repo.site}-heartbeat")
     prefect.pause_automation(automation.id)
-    repo.edit("flows/team/smoke.py", "0 4", "0 5")
+    repo.edit("flows/example/smoke.py", "0 4", "0 5")
     repo.edit("blocks/prod.py", "capacity=4", "capacity=8")
     repo.edit(project.JOB_VARIABLES, ":latest", ":2")
     repo.edit(project.AUTOMATIONS, "within: 600", "within: 900")
@@ -175,7 +178,7 @@ def test_a_schedule_that_a_person_added_or_deleted_stays_so(repo, prefect):
     prefect.create_deployment_schedules(nightly.id, [(CronSchedule(cron="0 9 1 1 *"), True)])
     # As `prefect deploy` from another commit would leave it, which is no edit.
     prefect.update_deployment(nightly.id, DeploymentUpdate(parameter_openapi_schema={"type": "object"}))
-    repo.edit("flows/team/smoke.py", "steps: int = 3", "size: int = 3")
+    repo.edit("flows/example/smoke.py", "steps: int = 3", "size: int = 3")
     assert "schedule" in repo.deploy()[f"deployment {repo.nightly}"]["kept"]
     assert schedules(prefect, repo.nightly) == [("0 9 1 1 *", None, True)]
     assert "size" in prefect.read_deployment(nightly.id).parameter_openapi_schema["properties"]
@@ -199,7 +202,7 @@ def test_a_development_site_has_no_schedule_and_leaves_production_alone(repo, pr
 
 def test_it_names_what_is_obsolete_until_that_is_deleted(repo, prefect):
     repo.deploy()
-    repo.edit("flows/team/smoke.py", '"nightly"', '"renamed"')
+    repo.edit("flows/example/smoke.py", '"nightly"', '"renamed"')
     assert f"obsolete deployment {repo.nightly}" in repo.command()[1]
     assert repo.deploy()[f"deployment {repo.nightly}"]["action"] == "obsolete"
     prefect.delete_deployment(prefect.read_deployment_by_name(repo.nightly).id)
@@ -239,7 +242,7 @@ def test_plain_prefect_deploy_gives_the_same_and_keeps_a_pause(repo, prefect):
         f"deployment seatrial-janitor/{repo.site}": ("none", ["schedule.active"])
     }
     assert "stale" not in repo.command("--dry-run")[2]
-    repo.edit("flows/team/smoke.py", "0 4", "0 5")
+    repo.edit("flows/example/smoke.py", "0 4", "0 5")
     assert "prefect.yaml is stale" in repo.command("--dry-run")[2]
 
 
@@ -253,17 +256,17 @@ def test_the_yaml_of_a_development_site_turns_no_schedule_on(offline):
 
 
 def test_a_suite_that_needs_parameters_is_deployed_without_a_schedule(offline):
-    offline.edit("flows/team/smoke.py", "steps: int = 3", "steps: int")
+    offline.edit("flows/example/smoke.py", "steps: int = 3", "steps: int")
     assert "a schedule cannot give steps" in offline.command("--write-yaml")[2]
-    offline.edit("flows/team/smoke.py", 'cron="0 4 1 1 *", ', "")
+    offline.edit("flows/example/smoke.py", 'cron="0 4 1 1 *", ', "")
     assert offline.command("--write-yaml")[0] == 0
 
 
 @pytest.mark.parametrize(
     ("path", "old", "new", "message"),
     [
-        ("flows/team/smoke.py", 'run="true"', 'run="true", target="locl"', "did you mean 'local'"),
-        ("flows/team/smoke.py", "tags=", 'work_pool="gpu", tags=', "has no work pool 'gpu'"),
+        ("flows/example/smoke.py", 'run="true"', 'run="true", target="locl"', "did you mean 'local'"),
+        ("flows/example/smoke.py", "tags=", 'work_pool="gpu", tags=', "has no work pool 'gpu'"),
         (project.JOB_VARIABLES, "namespace:", "namspace:", "did you mean 'namespace'"),
         (project.JOB_VARIABLES, "namespace:", "[", "job-variables.yaml is not YAML"),
         (project.AUTOMATIONS, "posture: Reactive", "posture: Calm", "automations.yaml: 0.trigger"),

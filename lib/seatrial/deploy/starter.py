@@ -85,7 +85,7 @@ To deploy, follow Seatrial's `docs/deploying.md`. It ends with `seatrial deploy 
 def site_name(folder: Path) -> str:
     """After the folder, so that teams who share a workspace do not share a site."""
     name = re.sub(r"[^a-z0-9]+", "-", folder.name.lower()).lstrip("-0123456789")[:40].rstrip("-")
-    return name if name not in ("", EMBEDDED, "upkeep") else "team"
+    return name if name not in ("", EMBEDDED) else "team"
 
 
 def files(name: str, source: str) -> dict[str, str]:
@@ -97,7 +97,7 @@ def files(name: str, source: str) -> dict[str, str]:
         ".gitignore": "__pycache__/\n.seatrial/\n.venv/\n",
         "blocks/__init__.py": '"""This installation: its sites and its images."""\n',
         "blocks/prod.py": SITE.format(name=name),
-        f"flows/{name.replace('-', '_')}/smoke.py": SUITE.format(name=name),
+        "flows/example/smoke.py": SUITE.format(name=name),
     } | _shipped()
 
 
