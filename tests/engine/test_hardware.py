@@ -11,7 +11,7 @@ from seatrial.engine import hardware
 from seatrial.engine.hardware import Ticket, guard_name, obstacle
 from seatrial.engine.record import Entry
 from tests.backends.contract import Gate, until
-from tests.engine.running import night_of, suite_of
+from tests.engine.running import logged, night_of, suite_of
 from tests.helpers import workload_of
 
 NOW = datetime.now(UTC)
@@ -63,6 +63,9 @@ async def test_suites_take_turns_and_waiting_uses_no_clock(prefect, tmp_path, mo
     opened = datetime.now(UTC)
     gate.open()
     assert all(night.state.is_completed() for night in await asyncio.gather(many, few))
+    await until(
+        lambda: any("held by" in line for line in logged(prefect, many.result().id)), "Prefect to hear"
+    )
     assert ledger.read_text().split()[0::2] == ["many", "many", "few", "many", "many"]
     assert ledger.read_text().split()[1::2] == ["end"] * 5
     [record] = tmp_path.glob("home/output/records/*/tests/few0.json")

@@ -5,10 +5,11 @@ from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import pytest
+from prefect import task
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.settings import temporary_settings
-from prefect.states import AwaitingRetry, Cancelling, Crashed, Pending, Running
+from prefect.states import AwaitingRetry, Cancelling, Completed, Crashed, Pending, Running
 
 from seatrial import Site, Test, janitor, revive
 from seatrial.engine.janitor import sweep
@@ -77,6 +78,22 @@ def test_the_janitor_removes_only_what_is_due(prefect, deployment, leave, home):
     assert alive() == {"busy", "returning", "unknown"}
     assert alive(Site(name="other")) == {"foreign"}
     assert not processes_of(home / "output/sample/orphan")
+
+
+def test_the_janitor_closes_the_subflows_of_a_run_that_never_came_back(prefect, deployment, leave):
+    id = run_through(prefect, deployment, Running)
+
+    def subflow(state):
+        parent = prefect.create_task_run(task(alive), id, uuid4().hex)
+        return prefect.create_flow_run(janitor, parent_task_run_id=parent.id, state=state()).id
+
+    children = [subflow(Running), subflow(Completed)]
+    prefect.set_flow_run_state(id, Crashed(), force=True)
+    children.append(subflow(Running))
+    leave("orphan", run_id=str(id))
+    for dry_run, first in ((True, "Running"), (False, "Crashed")):
+        assert not asyncio.run(sweep(SITE, dry_run)).problems
+        assert [prefect.read_flow_run(id).state_name for id in children] == [first, "Completed", "Running"]
 
 
 def test_without_prefect_the_janitor_removes_only_what_has_expired(leave):

@@ -5,6 +5,10 @@ from typing import Any
 from uuid import UUID
 
 from prefect import State, flow, get_client
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import AwaitingRetry, Completed, Failed
 
 MAX_COMEBACKS = 3
@@ -24,6 +28,22 @@ def count(states: Sequence[State[Any]]) -> int:
         tried = tried or state.is_pending() or state.is_running()
         previous = state
     return comebacks
+
+
+async def unfinished_subflows(client: PrefectClient, run_id: str) -> list[FlowRun]:
+    """A process that was killed leaves its subflows Running."""
+    unfinished = FlowRunFilter.model_validate(
+        {
+            "parent_flow_run_id": {"any_": [run_id]},
+            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
+        }
+    )
+    found: list[FlowRun] = []
+    while page := await client.read_flow_runs(
+        flow_run_filter=unfinished, sort=FlowRunSort.ID_DESC, offset=len(found)
+    ):
+        found += page
+    return found
 
 
 @flow(name="seatrial-revive", persist_result=False)

@@ -76,12 +76,12 @@ async def turn(run: Run, test: Test) -> AsyncIterator[None]:
     if capacity is None:
         yield
         return
-    narrator = Narrator(test.id)
     own_line = run.lines.setdefault(test.target, asyncio.Lock())
     if own_line.locked():
-        narrator.queued(f"target {test.target!r}: behind other tests of this suite")
+        Narrator(test.id).queued(f"target {test.target!r}: behind other tests of this suite")
     async with own_line:
-        place = _Place(run, test, capacity)
+        # A new narrator, or what the test waits behind now would reach Prefect only minutes later.
+        place, narrator = _Place(run, test, capacity), Narrator(test.id)
         try:
             while True:
                 await place.wait(narrator)

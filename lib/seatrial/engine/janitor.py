@@ -9,9 +9,10 @@ from uuid import UUID
 
 from prefect import State, flow, get_client, get_run_logger
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
-from prefect.states import Completed, Failed
+from prefect.states import Completed, Crashed, Failed
 
 from seatrial.backends.base import Backend, Resource
+from seatrial.engine.comebacks import unfinished_subflows
 from seatrial.engine.context import site_for, this_flow
 from seatrial.engine.run import one_line
 from seatrial.engine.schedules import overtaken
@@ -51,6 +52,9 @@ async def _sweep_target(site: Site, target: str, dry_run: bool, report: Sweep) -
         due = [(resource, why) for resource in resources if (why := _reason(resource, ends, site))]
         await asyncio.gather(*(_remove(backend, resource, why, dry_run, report) for resource, why in due))
         report.removed += [Removal(target, name, "no test needs it") for name in await backend.tidy(dry_run)]
+        if not dry_run:
+            for run_id in ends.keys() & {resource.run_id for resource, _ in due}:
+                await _close_subflows(run_id, ends[run_id])
     except Exception as error:
         report.problems.append(f"target {target!r}: {error}")
     finally:
@@ -67,6 +71,15 @@ async def _remove(backend: Backend, resource: Resource, why: str, dry_run: bool,
         report.removed.append(
             Removal(resource.target, resource.name, f"{resource.suite}/{resource.test_id}: {why}")
         )
+
+
+async def _close_subflows(run_id: str, end: State[Any]) -> None:
+    """Or the tests of a run that never came back would show as Running for ever."""
+    lost: State[Any] = Crashed(message=f"Its run ended {end.name}, and left it to the janitor.")
+    async with asyncio.timeout(PREFECT_SECONDS), get_client() as client:
+        for subflow in await unfinished_subflows(client, run_id):
+            if subflow.created and subflow.created < end.timestamp:  # not one of a Retry that has just begun
+                await client.set_flow_run_state(subflow.id, lost, force=True)
 
 
 def _reason(resource: Resource, ends: dict[str, State[Any]], site: Site) -> str | None:

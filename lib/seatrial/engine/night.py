@@ -7,7 +7,6 @@ from typing import Any
 
 from prefect import State, get_client, get_run_logger
 from prefect.artifacts import acreate_table_artifact
-from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from seatrial.engine import attempts, comebacks
@@ -20,7 +19,7 @@ from seatrial.engine.schedules import overtaken
 from seatrial.engine.subflow import run_test, state_of
 from seatrial.report.markdown import results_table, summary
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.names import distinct_slug
+from seatrial.spec.names import slug
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
@@ -56,7 +55,7 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
         await attempts.uninterrupted(run.disconnect())
         del runs[run.id]
     results = [run.results[test.id] for test in plan.tests]
-    table = acreate_table_artifact(results_table(results), distinct_slug(run.suite), summary(results))
+    table = acreate_table_artifact(results_table(results), slug(run.suite, 100), summary(results))
     await attempts.tolerate(run, run.suite, "publish the table of results", table)
     return Cancelled(message=summary(results)) if run.stopped else _final_state(results, plan.trial)
 
@@ -126,26 +125,12 @@ async def _release_the_rest(run: Run) -> None:
 
 
 async def _close_leftovers(run: Run) -> None:
-    """A process that was killed leaves its subflows Running."""
-    unfinished = FlowRunFilter.model_validate(
-        {
-            "parent_flow_run_id": {"any_": [run.id]},
-            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
-        }
-    )
-    closed = set()
     async with get_client() as client:
-        while page := [
-            r for r in await client.read_flow_runs(flow_run_filter=unfinished) if r.id not in closed
-        ]:
-            for subflow in page:
-                entry = await run.record.entry(subflow.name)
-                lost: State[Any] = Crashed(
-                    message="Its process ended. A later subflow of this run takes over."
-                )
-                state = state_of(entry.result) if entry and entry.result else lost
-                await client.set_flow_run_state(subflow.id, state, force=True)
-                closed.add(subflow.id)
+        for subflow in await comebacks.unfinished_subflows(client, run.id):
+            entry = await run.record.entry(subflow.name)
+            lost: State[Any] = Crashed(message="Its process ended. A later subflow of this run takes over.")
+            state = state_of(entry.result) if entry and entry.result else lost
+            await client.set_flow_run_state(subflow.id, state, force=True)
 
 
 def _final_state(results: list[Result], trial: bool) -> State[Any]:
