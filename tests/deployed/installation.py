@@ -88,6 +88,8 @@ class Installation:
         }
         for name in self.scheduled:  # so that no test depends on the time of day
             self.set_schedule(name, active=False)
+        for run in self.client.read_flow_runs():
+            self.client.delete_flow_run(run.id)
 
     def prepare_cluster(self):
         """As the comments in the shipped files say, but with workers and workloads in one namespace."""

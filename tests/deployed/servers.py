@@ -139,6 +139,7 @@ class PrefectServer(ExitStack):
             "PREFECT_API_URL": self.url,
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": self._database,
             "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",  # it imports every integration
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self._folder / "ui"),
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         }

@@ -56,4 +56,5 @@ def test_the_janitor_removes_what_a_killed_flow_never_heard_of(deployed, desk, n
     assert [name_of(jobset) for jobset in cluster.list("JobSet")] == ["a-neighbours", "another-sites"]
     for name in ("a-neighbours", "another-sites"):
         cluster.delete("JobSet", name)
+    assert [sub.state_name for sub in run.subflows] == ["Crashed"] * 2
     assert len(run.pods) == 1

@@ -1,10 +1,10 @@
 import os
-import re
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
 from tests.deployed.runs import GEMMA, LLAMA, SFT
+from tests.helpers import wait_for
 from tests.programs import program
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -15,7 +15,7 @@ FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-prox
 def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=FLAGS)
-        page = browser.new_page(viewport={"width": 1400, "height": 900}, timezone_id="UTC", locale="en-US")
+        page = browser.new_page(viewport={"width": 1280, "height": 720}, timezone_id="UTC", locale="en-US")
         page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
         yield page
@@ -33,17 +33,21 @@ def test_retry_in_the_ui_runs_only_what_did_not_pass(deployed, desk):
     assert deployed.push_image() != digests
     desk.finish({"llama2-7b": 2.52, "llama2-7b-sft": 1.9})
     with browser_page() as page:
-        page.goto(f"{deployed.server.ui_url}/runs/flow-run/{run.id}")
-        expect(page.get_by_text(before[LLAMA].headline).first).to_be_visible()
+        page.goto(f"{deployed.server.ui_url}/v2/runs/flow-run/{run.id}")
+        page.get_by_role("combobox", name="log level filter").click()
+        page.get_by_role("option", name="Error").click()
+        expect(page.get_by_role("log")).to_contain_text(f"{LLAMA}: {before[LLAMA].headline}")
         if path := os.environ.get("SEATRIAL_SCREENSHOT"):
+            page.wait_for_timeout(5000)  # the graph is drawn on a canvas, with an animation
             page.screenshot(path=path)
-        page.get_by_role("button", name="Retry").click()
-        page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role(
-            "button", name="Retry"
-        ).click()
+        page.get_by_role("button", name="Open menu").click()
+        page.get_by_role("menuitem", name="Retry").click()
+        page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+        wait_for(lambda: not run.read().state.is_failed(), "the retry")
+        page.goto("about:blank")  # drawing without a GPU takes a whole core
         assert run.ended(tries=2).is_completed()
-        page.reload()
-        expect(page.get_by_text(re.compile("^3 passed")).first).to_be_visible()
+        page.goto(f"{deployed.server.ui_url}/v2/runs/flow-run/{run.id}")
+        expect(page.get_by_role("main").get_by_text("Completed", exact=True)).to_be_visible()
 
     assert (sorted(desk.ran[:2]), desk.ran[2:]) == (["gemma-2b", "llama2-7b"], ["llama2-7b", "llama2-7b-sft"])
     assert len({pod.env["HOME"] for pod in run.pods}) == 2

@@ -20,11 +20,6 @@ def test_three_suites_share_two_slices_through_a_restart_and_an_eviction(deploye
     runs = {family: deployed.start(family) for family in ("gpt", "qwen", "t5")}
     models = [f"{family}-{size}" for family in runs for size in "sml"]
 
-    def let_one_finish():
-        count = len(desk.ran)
-        desk.finish({desk.ran[count - 2]: 1.0})
-        wait_for(lambda: len(desk.ran) > count, "the next in line", PATIENCE)
-
     wait_for(lambda: len(desk.ran) == 2, "the first two", PATIENCE)
     for run in runs.values():
         wait_for(lambda run=run: any("held by" in line for line in logged(deployed.client, run.id)), "a wait")
@@ -38,7 +33,8 @@ def test_three_suites_share_two_slices_through_a_restart_and_an_eviction(deploye
 
     holder = runs[desk.ran[-1].partition("-")[0]]
     evict(deployed, holder.pods[0])
-    let_one_finish()
+    desk.finish({desk.ran[1]: 1.0})
+    wait_for(lambda: len(desk.ran) == 4, "the next in line", PATIENCE)
     desk.finish(dict.fromkeys(models, 1.0))
 
     states = [run.ended(tries=2 if run is holder else 1) for run in runs.values()]

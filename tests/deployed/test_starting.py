@@ -18,6 +18,9 @@ def test_a_schedule_fires_by_itself(deployed, desk):
         deployed.set_schedule("every_minute", active=False)
     run = deployed.run(desk.run_ids[0])
     assert run.ended().is_completed()
+    for other in deployed.client.read_flow_runs():  # the next minute's may have begun
+        if other.auto_scheduled and not other.state.is_scheduled():
+            deployed.run(other.id).ended()
     assert run.read().auto_scheduled
     assert run.results["smoke-v5p-8"].date == run.read().expected_start_time.date()
 
@@ -37,9 +40,10 @@ def test_only_runs_those_tests_and_what_they_need(deployed, desk):
 
 
 def test_a_bad_parameter_fails_before_hardware_is_taken(deployed, desk):
-    state = from_the_command_line(deployed, f'only=["{GEMMA}", "lama2-7b-v5p-8"]').ended()
+    state = from_the_command_line(deployed, f'only=["{GEMMA}", "lamma2-7b-v5p-8"]').ended()
     assert state.is_failed()
-    assert re.search(f"no test's id matches 'lama2-7b-v5p-8'.*{LLAMA}", state.message)
-    with pytest.raises(AssertionError, match="date"):
-        from_the_command_line(deployed, "date=yesterday")
+    assert re.search(f"no test's id matches 'lamma2-7b-v5p-8'.*{LLAMA}", state.message)
+    state = from_the_command_line(deployed, "date=yesterday").ended()
+    assert state.is_failed()
+    assert "valid date" in state.message
     assert not desk.created
