@@ -58,7 +58,10 @@ def test_the_server_keeps_the_last_task_and_is_gone_at_exit(first_start):
     assert task_states(first_start["folder"]) == {"COMPLETED": 4}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGHUP))],
+)
 def test_a_stopped_run_is_reported_and_leaves_no_process(migrated, number):
     write_suite(
         migrated,

@@ -1,10 +1,13 @@
 import asyncio
 import itertools
+import sys
+from collections.abc import Sequence
 from datetime import date
+from uuid import uuid4
 
 import pytest
 
-from seatrial import BadInput, Local, Site, Test, Threshold, suite
+from seatrial import BadInput, Local, Site, TensorBoard, Test, Threshold, suite
 from seatrial.engine.discover import find_suites
 from seatrial.engine.plan import make_plan, prepare
 
@@ -97,6 +100,27 @@ def test_a_changed_parameter_or_image_makes_a_trial():
     assert (changed.trial, changed.tests[1].env) == (True, {"STEPS": "3"})
     replaced = plan(chain, only=["pinned"], image="c")
     assert (replaced.trial, {test.image for test in replaced.tests}) == (True, {"c"})
+
+
+def test_a_default_given_in_json_is_no_trial():
+    def sweep(sizes: Sequence[int] = (1, 2)):
+        return chain()
+
+    assert (plan(sweep, sizes="[1, 2]").trial, plan(sweep, sizes="[2, 1]").trial) == (False, True)
+
+
+def test_mistakes_that_would_show_only_later():
+    def untrue_default(steps: int = None):  # noqa: RUF013
+        return chain()
+
+    def reading(path):
+        return lambda: [Test(name="t", run="true", metrics=[TensorBoard(path)])]
+
+    assert "steps=None" in problems(untrue_default)[0]
+    assert "SystemExit" in problems(lambda: sys.exit(0))[0]
+    assert "changes from call to call" in problems(lambda: [Test(name=uuid4().hex, run="true")])[0]
+    assert "use a local path or gs://" in problems(reading("s3://bucket/tb"))[0]
+    assert "** must stand alone" in problems(reading("**.tfevents"))[0]
 
 
 def test_bad_parameters():

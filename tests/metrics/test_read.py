@@ -64,10 +64,6 @@ def test_the_parts_that_maxtext_uploads_are_one_series(output):
     assert values(read(output, "*.txt")) == {"loss": [9, 2]}
 
 
-def test_a_bad_glob_is_a_problem(output):
-    assert "must stand alone" in read(output, "**.jsonl").problem
-
-
 def test_errors_of_storage_are_raised(output, monkeypatch):
     def unreachable(url):
         raise ConnectionError(url)

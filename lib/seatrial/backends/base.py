@@ -21,7 +21,7 @@ class Resource(BaseModel):
     suite: str
     test_id: str
     target: str
-    size: int
+    size: int  # of the target's capacity; `owned` may give 0 once it has ended and holds nothing
     date: dt.date
     scheduled: bool
     trial: bool

@@ -3,6 +3,7 @@
 import asyncio
 import datetime as dt
 import os
+import signal
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,7 +97,10 @@ def _launch(
     if len(suites) > 1:
         names = ", ".join(suite.definition.name for suite in suites)
         raise BadInput(f"{ref} holds several suites ({names}); keep one suite a file")
-    open_site(site, server)
+    if open_site(site, server).names_blocks:
+        server.wait_until_ready()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     begun: list[Plan] = []
 
     def begin(plan: "Plan") -> None:

@@ -1,8 +1,10 @@
 """Begin and end one attempt at a test, so that any step can be taken again by another process."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 from prefect import get_run_logger
@@ -25,8 +27,8 @@ async def provide(run: Run, test: Test) -> Workload:
     entry = await run.record.entry(test.id)
     if entry and (entry.result.passed if entry.result else entry.outcome):
         return entry.workload
-    if entry and not entry.result and await _exists(run, entry.workload):
-        return await _create(run, entry.workload)
+    if entry and not entry.result and await _adopt(run, entry.workload):
+        return entry.workload
     image = await image_for(run, test)
     async with hardware.turn(run, test):
         return await _create(run, await _begin(run, test, image, entry))
@@ -34,9 +36,8 @@ async def provide(run: Run, test: Test) -> Workload:
 
 async def _create(run: Run, workload: Workload) -> Workload:
     run.live[workload.name] = workload
-    secrets = {name: run.secrets.get(name, "") for name in workload.test.secrets}
     try:
-        await run.backend(workload.target).provision(workload, secrets)
+        await run.backend(workload.target).provision(workload, _secrets(run, workload))
     except BaseException as error:
         await uninterrupted(abandon(run, workload, error))
         raise
@@ -64,8 +65,30 @@ async def _begin(run: Run, test: Test, image: str | None, entry: Entry | None) -
     return workload
 
 
-async def _exists(run: Run, workload: Workload) -> bool:
-    return any(resource.name == workload.name for resource in await run.backend(workload.target).owned())
+async def _adopt(run: Run, workload: Workload) -> bool:
+    """False if it is gone. An outage is waited out, since the workload may be hours into its training."""
+    backend = run.backend(workload.target)
+    run.live[workload.name] = workload
+    for pause in _pauses():
+        try:
+            if not any(resource.name == workload.name for resource in await backend.owned()):
+                del run.live[workload.name]
+                return False
+            await backend.provision(workload, _secrets(run, workload))  # it may have been left half made
+            break
+        except InfraError as error:
+            if not (error.cause == "network" and error.retry) or datetime.now(UTC) > workload.expires_at:
+                raise
+        await asyncio.sleep(pause)
+    return True
+
+
+def _secrets(run: Run, workload: Workload) -> dict[str, str]:
+    return {name: run.secrets.get(name, "") for name in workload.test.secrets}
+
+
+def _pauses() -> Iterator[float]:
+    return chain((0.5, 2, 10), repeat(30))
 
 
 async def _output_of(run: Run, test: Test, needed: str) -> str:
@@ -108,6 +131,9 @@ async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Resu
     await tolerate(run, result.id, "add the result to the history", history)
     if entry:
         file = f"{entry.workload.output}result.json"
+        await tolerate(
+            run, result.id, f"keep the script's own {file}", asyncio.to_thread(_set_aside, file, run.id)
+        )
         write = asyncio.to_thread(storage.write, file, latest().model_dump_json(indent=2).encode())
         await tolerate(run, result.id, f"write {file}", write)
         save = run.record.save(
@@ -117,6 +143,12 @@ async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Resu
     run.results[result.id] = latest()
     run.warnings.pop(result.id, None)
     return run.results[result.id]
+
+
+def _set_aside(file: str, run_id: str) -> None:
+    if (data := storage.read(file)) is not None and f'"run_id": "{run_id}"'.encode() not in data:
+        storage.write(other := file.removesuffix(".json") + ".script.json", data)
+        raise FileExistsError(f"that name is Seatrial's, so it is now {other}")
 
 
 async def tolerate(run: Run, test_id: str, doing: str, work: Awaitable[object]) -> bool:
@@ -135,8 +167,20 @@ async def release(run: Run, workload: Workload) -> None:
     deletion = run.backend(workload.target).delete(workload.name)
     if await tolerate(run, workload.test.id, f"delete workload {workload.name}", deletion):
         run.live.pop(workload.name, None)
+    elif workload.name not in run.deleting:
+        run.deleting[workload.name] = asyncio.create_task(_keep_deleting(run, workload))
     if run.composed and not run.live:
         await run.disconnect()
+
+
+async def _keep_deleting(run: Run, workload: Workload) -> None:
+    """For as long as the run lasts: other tests may be waiting for this hardware."""
+    for pause in _pauses():
+        await asyncio.sleep(pause)
+        with suppress(InfraError):
+            await run.backend(workload.target).delete(workload.name)
+            run.live.pop(workload.name, None)
+            return
 
 
 async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
@@ -145,9 +189,9 @@ async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
     if not for_good and await run.comes_back():
         return
     await release(run, workload)
-    entry = await entry_of(run, workload)
+    entry = await run.record.entry(workload.test.id)
     # With an outcome on record, a retry judges that and does not run the test again.
-    if entry.result or entry.outcome:
+    if not entry or entry.workload.attempt != workload.attempt or entry.result or entry.outcome:
         return
     ending = (
         fault(reason) if isinstance(reason, Exception) else {"verdict": "cancelled", "headline": "cancelled"}

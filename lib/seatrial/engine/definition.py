@@ -8,7 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from seatrial.site.python_files import explain
 from seatrial.spec.base import gathering_problems
@@ -59,16 +60,26 @@ class Definition:
         ]
         values = {}
         for name, parameter in parameters.items():
-            if parameter.default is not parameter.empty:
-                values[name] = parameter.default
-            elif name not in given:
+            value = given.get(name, parameter.default)
+            if value is parameter.empty:
                 problems.append(f"parameter {name} is required; give it with -p {name}=…")
-            if name in given and given[name] is not parameter.default:
-                try:
-                    values[name] = _coerce(given[name], parameter)
-                except ValidationError as error:
-                    problems.append(f"parameter {name}={given[name]!r}: {error.errors()[0]['msg']}")
+                continue
+            try:
+                values[name] = _coerce(value, parameter)
+            except ValidationError as error:
+                problems.append(f"parameter {name}={value!r}: {error.errors()[0]['msg']}")
+                if parameter.default is not parameter.empty:
+                    values[name] = parameter.default
         return values, problems
+
+    def is_changed(self, values: dict[str, Any]) -> bool:
+        """Whether one of its own parameters is not at its default."""
+        defaults, _ = self.bind({})
+        return any(
+            to_jsonable_python(values[name], fallback=repr)
+            != to_jsonable_python(defaults[name], fallback=repr)
+            for name in self.own_parameters.keys() & defaults.keys()
+        )
 
     def collect(self, arguments: dict[str, Any]) -> tuple[list[Test], list[str]]:
         """The tests that the function yields, and all the problems with their fields."""
@@ -81,7 +92,7 @@ class Definition:
                         tests.append(item)
                     else:
                         problems.append(f"it yields a {type(item).__name__}; yield one Test at a time")
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 problems += explain(error, self.file)
         if len(tests) > MAX_TESTS:
             return [], [f"it has over {MAX_TESTS:,} tests; split it into several suites"]
@@ -94,7 +105,10 @@ def _coerce(value: Any, parameter: inspect.Parameter) -> Any:
     annotation = parameter.annotation
     if annotation is parameter.empty:
         annotation = Any if parameter.default in (None, parameter.empty) else type(parameter.default)
-    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    except PydanticSchemaGenerationError:
+        return value  # a class of the user's own, which only Python can pass
     # On a command line, a list or a mapping is written in JSON.
     if isinstance(value, str) and value.startswith(("[", "{")):
         try:

@@ -20,7 +20,7 @@ REPLAY_TIME = timedelta(minutes=10)
 
 async def follow(run: Run, workload: Workload) -> Outcome:
     masker = run.masker
-    logs = LogKeeper(workload.output, masker)
+    logs = LogKeeper(workload.output, run.record.cursors_url(workload), masker)
     cursors = await asyncio.to_thread(logs.resume)
     heard = datetime.fromtimestamp(logs.last_output, UTC) if logs.last_output else None
     clocks = Clocks(workload.test, workload.created_at, heard)

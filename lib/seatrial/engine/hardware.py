@@ -117,7 +117,7 @@ class _Place:
         try:
             # In this order: a ticket is removed only once its workload can be seen.
             tickets = await asyncio.to_thread(self._stand_in_line)
-            held = [resource for resource in await self._backend.owned() if resource.target == self._target]
+            held = [each for each in await self._backend.owned() if each.target == self._target and each.size]
         except (OSError, InfraError) as error:
             lasting = isinstance(error, InfraError) and error.cause != "network"
             if lasting or time.monotonic() - self._answered > OUTAGE_SECONDS:

@@ -22,6 +22,10 @@ from seatrial.spec.workload import Workload
 
 
 def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool) -> Result:
+    logs_decide = outcome.succeeded and any(isinstance(source, LogPattern) for source in workload.sources)
+    if logs_decide and outcome.log_trouble:
+        headline = f"it exited 0, but its metrics cannot be trusted: {outcome.log_trouble}"
+        return result_of(run, workload, "error", headline, cause="config", blame="unclear")
     readings = _read(workload, outcome)
     checks = check_all(workload.test.checks, readings) if readings else []
     failure = outcome.first_failure
@@ -58,8 +62,6 @@ def _read(workload: Workload, outcome: Outcome) -> list[Reading]:
     if not outcome.started_at:
         return []
     try:
-        if outcome.log_trouble and any(isinstance(source, LogPattern) for source in workload.sources):
-            raise OSError(outcome.log_trouble)
         return [
             read_source(source, output=workload.output, logs=outcome.host_logs, since=workload.created_at)
             for source in workload.sources

@@ -36,6 +36,6 @@ async def launch(
         state = await suite(**typed, return_state=True)  # type: ignore[misc]
     finally:
         run.on_progress.reset(token)
-    if len(results) < len(plan.tests):
+    if any(test.id not in results for test in plan.tests):
         raise InfraError(f"the run ended early: {state.message}")
     return [results[test.id] for test in plan.tests]

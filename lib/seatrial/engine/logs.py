@@ -27,9 +27,9 @@ class _Log:
 class LogKeeper:
     """`add` only buffers. The other methods block."""
 
-    def __init__(self, output: str, masker: Masker) -> None:
+    def __init__(self, output: str, checkpoint: str, masker: Masker) -> None:
         self._folder = f"{output}logs/"
-        self._checkpoint = f"{output}.cursors.json"
+        self._checkpoint = checkpoint
         self._masker = masker
         self._logs: dict[str, _Log] = {}
         self._interval = 30 if storage.is_url(output) else 1
@@ -99,6 +99,8 @@ class LogKeeper:
             log.held = b""
         try:
             self._store()
+            if any(storage.size(self._url(name)) != log.stored for name, log in self._logs.items()):
+                raise OSError("something else changed them; keep the script out of that folder")
         except OSError as error:
             return f"the logs in {self._folder} are not whole: {error}"
         if any(log.cut_short for log in self._logs.values()):

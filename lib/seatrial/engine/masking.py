@@ -8,6 +8,7 @@ from urllib.parse import quote
 from seatrial.site.block import MIN_SECRET_LENGTH
 
 MASK = b"***"
+ELLIPSIS = "…".encode()
 
 
 class Masker:
@@ -17,7 +18,16 @@ class Masker:
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
 
     def text(self, text: str) -> str:
-        return self.data(text.encode(errors="replace")).decode(errors="replace")
+        """A message, in which a quotation may have been cut short with an ellipsis."""
+        *cut, rest = self.data(text.encode(errors="replace")).split(ELLIPSIS)
+        return ELLIPSIS.join([*map(self._without_beginning, cut), rest]).decode(errors="replace")
+
+    def _without_beginning(self, piece: bytes) -> bytes:
+        for form in self._forms:
+            for length in range(min(len(form), len(piece)), MIN_SECRET_LENGTH - 1, -1):
+                if piece.endswith(form[:length]):
+                    return piece[:-length] + MASK
+        return piece
 
     def data(self, data: bytes) -> bytes:
         return self._pattern.sub(MASK, data) if any(form in data for form in self._forms) else data

@@ -89,7 +89,11 @@ def _draft(definition: Definition, site: Site, parameters: dict[str, Any]) -> tu
     own = definition.own_parameters
     tests: list[Test] = []
     if own.keys() <= values.keys():
-        tests, refused = definition.collect({name: values[name] for name in own})
+        arguments = {name: values[name] for name in own}
+        tests, refused = definition.collect(arguments)
+        if fleeting := {test.id for test in tests} - {test.id for test in definition.collect(arguments)[0]}:
+            fix = "keep times and random text out of it, since Retry and the history go by it"
+            problems.append(f"test {min(fleeting)!r}: its id changes from call to call; {fix}")
         tests, unclear = settle_ids(tests, site.targets)
         problems += [*refused, *unclear, *find.between(tests)]
     if tests and values["only"]:
@@ -99,9 +103,10 @@ def _draft(definition: Definition, site: Site, parameters: dict[str, Any]) -> tu
     if tests and values["image"]:
         tests = _with_image(tests, values["image"], problems)
     problems += [problem for test in tests for problem in find.in_test(test, site)]
-    changed = any(p.default is not p.empty and values[name] != p.default for name, p in own.items())
     date = values["date"] or dt.datetime.now(dt.UTC).date()
-    return Plan(definition, site, date, changed or bool(values["image"]), tests), problems
+    return Plan(
+        definition, site, date, definition.is_changed(values) or bool(values["image"]), tests
+    ), problems
 
 
 def _select(tests: list[Test], globs: list[str], problems: list[str]) -> list[Test]:

@@ -80,6 +80,10 @@ class Record:
         self._entries[entry.workload.test.id] = entry
         await self._write(self._url(entry.workload.test.id), entry)
 
+    def cursors_url(self, workload: Workload) -> str:
+        """Where its logs have got to. Not in its output folder, where a glob would take it for metrics."""
+        return f"{self._folder}cursors/{workload.name}.json"
+
     def _url(self, test_id: str) -> str:
         return f"{self._folder}tests/{distinct_slug(test_id, 100)}.json"
 

@@ -39,6 +39,7 @@ class Run:
     tests: dict[str, Test] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
     live: dict[str, Workload] = field(default_factory=dict)  # those that may hold hardware, by name
+    deleting: dict[str, asyncio.Task[None]] = field(default_factory=dict)  # those whose delete failed
     warnings: dict[str, list[str]] = field(default_factory=dict)  # for each test's next result
     starting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STARTING_AT_ONCE))
     pinning: dict[str, asyncio.Task[str | None]] = field(default_factory=dict)  # by image
@@ -74,6 +75,8 @@ class Run:
         return self._backends[key]
 
     async def disconnect(self) -> None:
+        while self.deleting:
+            self.deleting.popitem()[1].cancel()
         backends, self._backends = self._backends, {}
         await asyncio.gather(*(backend.close() for backend in backends.values()), return_exceptions=True)
 

@@ -48,6 +48,7 @@ async def still_live(run: Run, test: Test) -> Resource | None:
             for other in resources
             if (other.suite, other.trial) == (run.suite, False)
             and other.run_id != run.id
+            and other.size
             and other.expires_at > datetime.now(UTC)
             and (other.date < run.date or (other.scheduled and run.flow_run.auto_scheduled))
         ]

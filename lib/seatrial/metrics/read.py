@@ -25,8 +25,6 @@ def read_source(source: Source, *, output: str, logs: Mapping[str, str], since: 
     if isinstance(source, LogPattern):
         return _read_logs(source, logs)
     looked_in, pattern = _locate(source.path, output)
-    if any("**" in part and part != "**" for part in pattern.split("/")):
-        return Reading(source, looked_in, problem=f"{looked_in}: ** must stand alone, as in **/*.jsonl")
     files = [file for file in storage.find(pattern) if _belongs(file.url, source, pattern)]
     urls = [file.url for file in files if not _is_stale(file, since)]
     if stale := len(files) - len(urls):

@@ -24,6 +24,15 @@ class FileSource(_Source):
 
     _placeholders: ClassVar[dict[str, Any]] = {"path": "."}
 
+    @field_validator("path")
+    @classmethod
+    def _can_be_searched(cls, path: str) -> str:
+        if "://" in path and not path.startswith(("gs://", "file://")):
+            raise ValueError(f"{path} cannot be read; use a local path or gs://")
+        if any("**" in part and part != "**" for part in path.split("/")):
+            raise ValueError(f"in {path}, ** must stand alone, as in **/*.jsonl")
+        return path
+
 
 class TensorBoard(FileSource):
     """Event files: a glob of files, or of folders to search."""

@@ -87,7 +87,10 @@ class LocalBackend:
         with _explained("list workloads"):
             for path in sorted(self._root.glob("*")):
                 with suppress(FileNotFoundError, NotADirectoryError):
-                    resources.append(Resource.model_validate_json(Folder(path).labels.read_bytes()))
+                    folder = Folder(path)
+                    resources.append(resource := Resource.model_validate_json(folder.labels.read_bytes()))
+                    if folder.has_started() and not folder.is_locked():
+                        resource.size = 0
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:

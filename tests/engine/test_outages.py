@@ -1,0 +1,62 @@
+"""A target that fails a call now and then."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+from prefect import flow
+
+from seatrial import JsonLines, Test, provision, run_test
+from seatrial.backends.local.backend import LocalBackend
+from seatrial.spec.errors import InfraError
+from tests.engine.running import processes_of, run_tests
+
+
+@pytest.fixture
+def fail_once(monkeypatch):
+    def fail_once(method):
+        real = getattr(LocalBackend, method)
+
+        async def fail(*_):
+            monkeypatch.setattr(LocalBackend, method, real)
+            raise InfraError("no answer", retry=True)
+
+        monkeypatch.setattr(LocalBackend, method, fail)
+
+    return fail_once
+
+
+def test_an_outage_on_re_attaching_does_not_run_it_again(prefect, tmp_path, fail_once):
+    test = Test(name="long", run=f"echo >> {tmp_path}/ran")
+
+    @flow
+    async def interrupted():
+        await provision(test)
+        fail_once("owned")
+        fail_once("provision")
+        return await run_test(test)
+
+    result = asyncio.run(interrupted())
+    assert (result.verdict, result.attempts, (tmp_path / "ran").read_text()) == ("passed", 1, "\n")
+
+
+def test_a_delete_that_failed_is_repeated_while_others_wait(prefect, tmp_path, home, fail_once):
+    site = tmp_path / "site.py"
+    site.write_text("from seatrial import *\nsite = Site(name='one', targets={'local': Local(capacity=1)})")
+    fail_once("delete")
+    first = Test(name="first", run="sleep 600", stall_timeout="PT0.1S")
+    night = run_tests(first, Test(name="second", run="true", after=[first]), site=str(site))
+    assert night.verdicts == {"first": "failed", "second": "passed"}
+    assert "could not delete workload" in night.results["first"].warnings[0]
+    assert not processes_of(home)
+
+
+def test_our_files_and_the_scripts_are_kept_apart(prefect):
+    flushed = 'until [ -e "$SEATRIAL_OUTPUT/logs" ]; do echo .; sleep 0.2; done; sleep 0.2'
+    night = run_tests(
+        Test(name="none", run=flushed, metrics=[JsonLines("*.json")]),
+        Test(name="own", run='echo mine > "$SEATRIAL_OUTPUT/result.json"'),
+    )
+    assert night.verdicts == {"none": "failed", "own": "passed"}
+    assert "result.script.json" in night.results["own"].warnings[0]
+    assert Path(night.results["own"].output, "result.script.json").read_text() == "mine\n"
