@@ -120,7 +120,7 @@ def test_a_config_saved_on_windows_reads_the_same(load, encoding):
         (b'{"timeout": 1, "timeout": 2}', "'timeout' is given 2 times"),
         (b"[" * 100_000, "nested too deeply"),
         (b" " * 1_000_001, "over 1,000,000 bytes"),
-        ({"setup": "", "runTest": ""}, "accelerator.type must be"),
+        ({"setup": "", "runTest": ""}, "accelerator.type is None"),
         (TPU | {"command": "python3 a.py"}, "command: Input should be a valid list"),
         (TPU | {"command": []}, "command: List should have at least 1"),
         (TPU | {"timeout": True}, "timeout: Input should be a valid integer"),
@@ -134,6 +134,10 @@ def test_a_config_saved_on_windows_reads_the_same(load, encoding):
 def test_a_bad_config_is_refused_by_name(load, config, message):
     with pytest.raises(BadInput, match=f"config.*{message}"):
         load(config)
+
+
+def test_whole_numbers_may_have_a_point_or_quotes(load):
+    assert load(TPU | {"timeout": "90", "accelerator": TPU["accelerator"] | {"size": 4.0}}) == load(TPU)
 
 
 def test_a_wrong_path_is_explained(load, tmp_path):

@@ -7,15 +7,17 @@ from datetime import timedelta
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from seatrial.spec.accelerators import parse_accelerator
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import VmOptions
 
 Fields = dict[str, Any]
+# 8.0 and "8" are 8, but true is not 1.
+Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
 Words = Annotated[list[str], Field(min_length=1)]
-Seconds = Annotated[int, Field(ge=0, le=30 * 24 * 3600)]
+Seconds = Annotated[Whole, Field(ge=0, le=30 * 24 * 3600)]
 
 # xlml's scripts run without pipefail, and some count on that, as in `yes | install.sh`.
 _AS_UNDER_XLML = "set -xue +o pipefail"
@@ -34,7 +36,7 @@ _REPLACED = re.compile(
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
+    model_config = ConfigDict(extra="allow")
 
     def ignored(self) -> Iterator[str]:
         """The fields that say something, and that nothing here reads."""
@@ -48,9 +50,9 @@ class _Part(BaseModel):
 
 class _Tpu(_Part):
     type: str
-    version: int
+    version: Whole
     variant: str
-    size: int
+    size: Whole
 
 
 class _TpuSettings(_Part):
@@ -90,8 +92,8 @@ class _OnTpuVms(_Part):
 class _Gpu(_Part):
     type: str
     accelerator_type: str
-    count: int
-    num_hosts: int
+    count: Whole
+    num_hosts: Whole
 
     @property
     def ours(self) -> str:
@@ -131,9 +133,7 @@ def fields(config: dict[str, Any], path: str, overrides: Fields) -> Fields:
     accelerator = config.get("accelerator")
     kind = accelerator.get("type") if isinstance(accelerator, dict) else None
     if kind not in ("tpu", "gpu"):
-        raise BadInput(
-            f"{path}: accelerator.type must be 'tpu' or 'gpu'; give the compiled config of one test"
-        )
+        raise BadInput(f"{path}: accelerator.type is {repr(kind)[:80]}; it must be 'tpu' or 'gpu'")
     try:
         parsed = _OnTpuVms.model_validate(config) if kind == "tpu" else _OnGkeGpus.model_validate(config)
         found = parsed.fields(PurePath(path).name.removesuffix(".json"), overrides)
