@@ -124,17 +124,19 @@ class Api:
         pace, why = Pace(), "it is still being deleted"
         operation = None
         while pace.waited < DELETE_SECONDS:
-            # What is still being created may be missing only for now.
-            creating = self._creating.get(path)
             try:
                 request = params | {"requestId": str(uuid4())}
-                operation = operation or await self.find(path, "DELETE", params=request)
-                if not (operation and await self.find(path)) and not creating:
+                if operation := operation or await self.find(path, "DELETE", params=request):
+                    operation = await self._latest(operation)
+                    if not await self.find(path):
+                        self._creating.pop(path, None)
+                        return
+                    if _is_done(operation):
+                        why, operation = str(operation.get("error", why)), None
+                elif not (creating := self._creating.get(path)):
                     return
-                if creating and _is_done(await self._latest(creating)):
+                elif _is_done(await self._latest(creating)):  # until then, it may be missing only for now
                     self._creating.pop(path, None)
-                if operation and _is_done(operation := await self._latest(operation)):
-                    why, operation = str(operation.get("error", why)), None
             except GoogleError as error:
                 if error.status not in (400, 409, 412):
                     raise

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from seatrial.backends.base import Finding, Request, Resource
 from seatrial.backends.google import Google
+from seatrial.backends.vms.borrowed import Borrowed
+from seatrial.backends.vms.gpu import Gpus
 from seatrial.backends.vms.job import Job
 from seatrial.backends.vms.provider import Provider
 from seatrial.backends.vms.story import Story
@@ -61,5 +63,6 @@ class VmBackend:
 
 
 def _provider_for(site: str, target: TpuVms | GpuVms, google: Google) -> Provider:
-    assert isinstance(target, TpuVms)
-    return Tpus(site, target, google)
+    if isinstance(target, TpuVms):
+        return Tpus(site, target, google)
+    return Borrowed(site, target, google) if target.instance else Gpus(site, target, google)

@@ -1,6 +1,6 @@
 """Findings that all providers of VMs make."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from seatrial.backends.base import Finding
 from seatrial.backends.google import Google
@@ -17,12 +17,15 @@ async def finding(subject: str, work: Awaitable[object], fix: str) -> Finding:
     return Finding(subject)
 
 
-async def access(google: Google, api: str, listing: Awaitable[object], role: str) -> list[Finding]:
+async def access(
+    google: Google, api: str, listing: Callable[[], Awaitable[object]], role: str
+) -> list[Finding]:
     """Credentials, and then the API."""
     credentials = await finding("credentials", google.token(), "give the site working gcp_credentials")
+    if credentials.problem:
+        return [credentials]
     fix = f"check the target's project and zone, enable the API, and grant {role}"
-    reached = await finding(api, listing, fix)
-    return [credentials] if credentials.problem else [credentials, reached]
+    return [credentials, await finding(api, listing(), fix)]
 
 
 async def os_login(google: Google, project: str) -> Finding:

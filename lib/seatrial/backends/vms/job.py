@@ -77,8 +77,8 @@ class Job:
                     message = f"could not log in for {LOGIN_SECONDS:.0f} s: {trouble}"
                     raise InfraError(message, "network", retry=True) from None
                 await pace.pause()
-                with suppress(NotReady):
-                    await self.refresh()
+                if not await self.provider_answers():
+                    pace = Pace()
             else:
                 await driver.pause()
 
@@ -87,7 +87,7 @@ class Job:
         deadline = self.workload.created_at + self.workload.test.queue_timeout
         while True:
             try:
-                if self.refusal and self._may_ask and datetime.now(UTC) < deadline:
+                if self.refusal and datetime.now(UTC) < deadline:
                     self.reason, self.is_queued = str(self.refusal), True
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, longest)
@@ -101,7 +101,7 @@ class Job:
                 return None
             except Queued as queued:
                 self.reason, self.is_queued = str(queued), True
-                self.refusal = queued if isinstance(queued, Refused) else None
+                self.refusal = queued if isinstance(queued, Refused) and self._may_ask else None
             except InfraError as error:
                 if error.cause != "network":
                     raise
@@ -115,8 +115,17 @@ class Job:
         for each, machine in zip(self.workers, machines, strict=False):
             each.machine = machine
 
-    async def refresh(self) -> None:
-        """Raises `InfraError` if the provider knows the machines to be lost, and `NotReady` if in doubt."""
+    async def provider_answers(self) -> bool:
+        """Reads their addresses and keys again. Raises `InfraError` if the machines are lost."""
+        try:
+            await self._refresh()
+        except _NoAnswer:
+            return False
+        except NotReady:
+            pass
+        return True
+
+    async def _refresh(self) -> None:
         try:
             await self._find_workers()
         except Refused as refusal:
@@ -126,12 +135,12 @@ class Job:
         except InfraError as error:
             if error.cause != "network":
                 raise
-            raise NoAnswer(str(error)) from None
+            raise _NoAnswer(str(error)) from None
 
     async def _start_scripts(self) -> bool:
         """Says whether it did, or must wait for the driver."""
         if not self.workers:
-            await self.refresh()
+            await self._refresh()
         opened = await asyncio.gather(*(each.link() for each in self.workers), return_exceptions=True)
         links = []
         for host, link in enumerate(opened):
@@ -183,5 +192,5 @@ class Job:
             each.close()
 
 
-class NoAnswer(NotReady):
+class _NoAnswer(NotReady):
     """The provider cannot be reached either, so the fault may well be on our side."""

@@ -32,13 +32,25 @@ supervisor_lives() {
 
 # Signals the process groups given, and all that has left them but carries our mark.
 signal() {
-	local name=$1 file targets=()
+	local name=$1 file stat group session pid targets=()
 	shift
-	for file in $(grep -lzxF "$mark" /proc/[0-9]*/environ 2>/dev/null); do targets+=("${file//[^0-9]/}"); done
-	kill "-$name" -- "${@/#/-}" "${targets[@]}"
-	# What a script started through sudo is root's.
-	(($#)) && sudo -n kill "-$name" -- "${@/#/-}"
+	for file in /proc/[0-9]*/stat; do
+		read -r stat <"$file" || continue
+		stat=${stat##*) }
+		stat=${stat#* * }
+		group=${stat%% *} session=${stat#* }
+		# The number of a group that has ended may be a stranger's by now, but not in our session.
+		[[ ${session%% *} == "$$" && " $* " == *" $group "* ]] && targets+=("${file//[^0-9]/}")
+	done
+	while read -r file; do targets+=("${file//[^0-9]/}"); done < <(grep -lzxF "$mark" /proc/[0-9]*/environ)
+	for pid in $(printf '%s\n' "${targets[@]}" | sort -u); do
+		# What a script started through sudo is root's.
+		kill "-$name" "$pid" || { [[ -e /proc/$pid ]] && sudo -n kill "-$name" "$pid"; }
+	done
 } >/dev/null 2>&1
+
+# Twice, for what was forked while the first list was made.
+kill_all() { signal KILL "${groups[@]}"; signal KILL "${groups[@]}"; }
 
 launch() {
 	(
@@ -71,7 +83,7 @@ run_phase() {
 		local limit=$((now + GRACE))
 		signal TERM "${groups[@]}"
 		while kill -0 "$script" && clock && ((now < limit)); do nap; done
-		signal KILL "${groups[@]}"
+		kill_all
 	fi
 	wait "$script"
 	code=$?
@@ -134,7 +146,7 @@ supervise() {
 		echo yes >"$state/aside"
 	fi
 	[[ -n ${scripts[teardown]} ]] && tear_down
-	signal KILL "${groups[@]}"
+	kill_all
 	echo yes >"$state/done"
 }
 
@@ -151,7 +163,7 @@ on_start() {
 		if ((count < $3)); then variables+=("$text"); else patterns+=("$text"); fi
 	done
 	(umask 077 && mkdir -p "$state") || exit
-	(cd && supervise </dev/null >/dev/null 2>&1 &)
+	(set -m && cd && { supervise </dev/null >/dev/null 2>&1 & }) # without -m, scripts would ignore SIGINT
 	for ((count = 0; count < 1000; count++)); do
 		note started
 		[[ $noted != - ]] && echo && return
@@ -204,7 +216,7 @@ on_clean() {
 		IFS=, read -r _ pid _ <<<"$noted"
 		kill -KILL "$pid"
 	fi
-	signal KILL
+	kill_all
 	rm -rf "$state"
 	rmdir "${state%/*}" 2>/dev/null
 	echo

@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from seatrial.backends.vms import worker
 from seatrial.backends.vms.collect import collect
-from seatrial.backends.vms.job import Job, NoAnswer
-from seatrial.backends.vms.provider import NotReady, Pace, lost
+from seatrial.backends.vms.job import Job
+from seatrial.backends.vms.provider import Pace, lost
 from seatrial.backends.vms.ssh import Unreachable
 from seatrial.backends.vms.worker import Exit, Status
 from seatrial.spec.errors import InfraError
@@ -80,8 +80,8 @@ class Story:
                 seen = {host: look for host, look in enumerate(looks) if isinstance(look, _Look)}
                 statuses = [look.status for look in seen.values()]
                 if trouble := next((look for look in looks if isinstance(look, BaseException)), None):
-                    for event in self._outputs(seen) if self._started else ():
-                        yield event
+                    for output in self._outputs(seen) if self._started else ():
+                        yield output
                     raise trouble
                 down, told = None, len(self._exits)
                 for event in self._tell(seen):
@@ -105,8 +105,7 @@ class Story:
                 yield Tick(now)
             await pace.pause()
         if not self._has_passed:
-            with suppress(NotReady):  # scripts fail as their VM, or another slice, is taken away
-                await job.refresh()
+            await job.provider_answers()  # scripts fail as their VM, or another slice, is taken away
         if stalled := _stalled_at(statuses):
             yield Tick(stalled)
 
@@ -212,12 +211,8 @@ class Story:
         return notes
 
     async def _endure(self, trouble: Unreachable, down: Pace) -> Pace:
-        try:
-            await self._job.refresh()
-        except NoAnswer:
+        if not await self._job.provider_answers():
             down = Pace()
-        except NotReady:
-            pass
         if down.waited > UNREACHABLE_SECONDS:
             message = f"no contact for {UNREACHABLE_SECONDS:.0f} s with {trouble}"
             raise InfraError(message, "node_lost", retry=True)

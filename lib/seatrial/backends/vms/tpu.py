@@ -117,8 +117,13 @@ class Tpus:
             raise NotReady(f"node {name} is {state}")
         if (metadata := with_key(node.get("metadata", {}), login)) != node.get("metadata"):
             await self._set_metadata(path, metadata)
-        reply = await self._api.find(f"{path}:getGuestAttributes", "POST", json={"queryPath": "hostkeys/"})
-        attributes = (reply or {}).get("guestAttributes", [])
+        try:
+            reply = await self._api.call("POST", f"{path}:getGuestAttributes", json={})
+        except GoogleError as error:
+            if error.status not in (400, 404):
+                raise
+            raise NotReady(f"its guest attributes cannot be read: {error.said}") from None
+        attributes = reply.get("guestAttributes", [])
         if len(attributes) != len(endpoints):
             raise NotReady("not all workers have host keys in their guest attributes")
         external = self._target.connect_by == "external"
@@ -161,7 +166,7 @@ class Tpus:
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        findings = await checks.access(self._google, "Cloud TPU API", self.owned(), "roles/tpu.admin")
+        findings = await checks.access(self._google, "Cloud TPU API", self.owned, "roles/tpu.admin")
         if findings[-1].problem:
             return findings
         tests = [workload.test for workload in workloads]

@@ -1,0 +1,162 @@
+"""A GPU VM that exists already. A workload holds it by an entry in its metadata."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from seatrial.backends.base import Finding, Request, Resource
+from seatrial.backends.google import Google, GoogleError
+from seatrial.backends.vms import checks
+from seatrial.backends.vms.compute import ROLE, Compute, items_of, metadata_in
+from seatrial.backends.vms.provider import (
+    KEYS,
+    RESOURCE,
+    SITE,
+    Json,
+    NotReady,
+    Pace,
+    Refused,
+    lost,
+    resource_in,
+    with_key,
+)
+from seatrial.backends.vms.ssh import Link, Login, Machine, Unreachable
+from seatrial.spec.errors import InfraError
+from seatrial.spec.vms import GpuVms
+from seatrial.spec.workload import Workload
+
+CLEAN_SECONDS = 120.0
+TEARDOWN_SECONDS = 10
+
+
+class Borrowed:
+    retry_pauses = (1.0, 15.0)
+
+    def __init__(self, site: str, target: GpuVms, google: Google) -> None:
+        assert target.instance
+        self._site, self._target, self._google, self._name = site, target, google, target.instance
+        self._compute = Compute(target, google)
+        self._api, self._path = self._compute.api, self._compute.path(target.instance)
+        self._taken: set[str] = set()  # the workloads for which this process took the VM
+
+    def render(self, workload: Workload, key: str) -> Request:
+        """These are added to the metadata that the VM has."""
+        return {"items": items_of(self._claim(workload) | {KEYS: key})}
+
+    def _claim(self, workload: Workload) -> dict[str, str]:
+        return {SITE: self._site, RESOURCE: Resource.of(workload).model_dump_json()}
+
+    async def ask(self, workload: Workload, login: Login) -> None:
+        instance = await self._usable()
+        holder = _holder(instance)
+        if holder and holder.name != workload.name and holder.expires_at < datetime.now(UTC):
+            await self.delete(holder.name, None)
+            instance = await self._usable()
+
+        def take(metadata: dict[str, str]) -> dict[str, str]:
+            self._taken.discard(workload.name)
+            if not (holder := resource_in(metadata)):
+                self._taken.add(workload.name)
+            elif holder.name != workload.name:
+                raise Refused(f"VM {self._name} is held by {holder.suite}/{holder.test_id}")
+            return with_key(metadata | self._claim(workload), login)
+
+        await self._compute.edit(instance, take)
+
+    async def _usable(self) -> Json:
+        if not (instance := await self._api.find(self._path)):
+            raise self._unusable("does not exist; correct the target's instance, project or zone")
+        if instance["status"] != "RUNNING":
+            raise self._unusable(f"is {instance['status']}; start it")
+        metadata = metadata_in(instance)
+        with suppress(GoogleError):  # few may read the project
+            project = await self._api.call("GET", f"projects/{self._target.project}")
+            metadata = (
+                {"enable-guest-attributes": ""} | metadata_in(project, "commonInstanceMetadata") | metadata
+            )
+        if _is_on(metadata.get("enable-oslogin", "")):
+            raise self._unusable("uses OS Login, and so ignores our key; set its enable-oslogin to FALSE")
+        if not _is_on(metadata.get("enable-guest-attributes", "TRUE")):
+            raise self._unusable("publishes no host key; make it with enable-guest-attributes=TRUE")
+        return instance
+
+    def _unusable(self, why: str) -> InfraError:
+        return InfraError(f"VM {self._name} {why}", "config")
+
+    async def machines(self, workload: Workload, login: Login) -> list[Machine]:
+        if not (instance := await self._held_by(workload.name)):
+            raise lost(workload.name)
+        if instance["status"] != "RUNNING":
+            raise InfraError(f"VM {self._name} is {instance['status']}", "node_lost", retry=True)
+        return [await self._compute.machine(instance, login)]
+
+    async def _held_by(self, name: str) -> Json | None:
+        instance = await self._api.find(self._path)
+        holder = instance and _holder(instance)
+        return instance if holder and holder.name == name else None
+
+    async def delete(self, name: str, login: Login | None) -> None:
+        untouched = name in self._taken and login and not login.has_worked
+        self._taken.discard(name)
+        if not untouched:
+            await self._clean(login or Login(self._target.ssh_user, self._target.ssh_port, name))
+
+        def give_back(metadata: dict[str, str]) -> dict[str, str]:
+            if not (holder := resource_in(metadata)) or holder.name != name:
+                return metadata
+            keys = "\n".join(
+                key for key in metadata.get(KEYS, "").split("\n") if not key.endswith(f" {name}")
+            )
+            ours = (SITE, RESOURCE) if keys else (SITE, RESOURCE, KEYS)
+            return {key: value for key, value in (metadata | {KEYS: keys}).items() if key not in ours}
+
+        if instance := await self._held_by(name):
+            await self._compute.edit(instance, give_back)
+
+    async def _clean(self, login: Login) -> None:
+        """The VM stays held while scripts may still run on it."""
+        pace = Pace()
+        while (instance := await self._held_by(login.workload)) and instance["status"] == "RUNNING":
+            try:
+                link = await Link.open(await self._compute.machine(instance, login), login)
+                try:
+                    await link.ask("clean", TEARDOWN_SECONDS)
+                finally:
+                    link.close()
+                return
+            except (NotReady, Unreachable) as trouble:
+                if pace.waited > CLEAN_SECONDS:
+                    if (holder := _holder(instance)) and holder.expires_at < datetime.now(UTC):
+                        return  # the VM has ended them itself
+                    raise InfraError(f"VM {self._name} stays held: {trouble}", retry=True) from None
+            except InfraError as error:
+                if error.cause != "node_lost":  # which means that another process has given it back
+                    raise
+            await pace.pause()
+
+    async def owned(self) -> list[Resource]:
+        metadata = metadata_in(await self._api.find(self._path) or {})
+        resource = resource_in(metadata)
+        return [resource] if resource and metadata.get(SITE) == self._site else []
+
+    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
+        findings = await checks.access(self._google, "Compute Engine API", self.owned, ROLE)
+        if findings[-1].problem:
+            return findings
+        try:
+            await self._compute.reach(await self._usable())
+        except InfraError as error:
+            problem, _, fix = str(error).partition("; ")
+            return [*findings, Finding(f"VM {self._name}", problem, fix or None)]
+        except NotReady as error:
+            fix = "check the target's connect_by, and that the VM first booted with guest attributes on"
+            return [*findings, Finding(f"VM {self._name}", str(error), fix)]
+        return [*findings, Finding(f"VM {self._name}")]
+
+
+def _holder(instance: Json) -> Resource | None:
+    return resource_in(metadata_in(instance))
+
+
+def _is_on(value: str) -> bool:
+    return value.strip().lower() in ("true", "1", "y", "yes")

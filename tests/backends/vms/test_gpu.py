@@ -1,0 +1,101 @@
+"""Compute Engine VMs that are made for one test."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from seatrial.backends.vms import job
+from seatrial.backends.vms.gpu import Gpus
+from seatrial.spec.errors import InfraError
+from seatrial.spec.options import VmOptions
+from tests.backends.contract import printed, story, until
+from tests.backends.vms.on_vms import OnGpus, deletes, ending, waiting_for
+from tests.standins.vms.compute_api import STOCK_OUT, quota
+
+
+class TestANewVm(OnGpus):
+    def test_the_request(self, vms, describe):
+        target = vms.gpu_target(
+            billing="reserved",
+            reservation="projects/other/zones/us-central1-a/reservations/ours",
+            subnetwork="inner",
+            external_ips=False,
+        )
+        workload = describe("true", timeout=timedelta(hours=2), options=VmOptions(local_ssds=2, disk_gb=500))
+        [body] = vms.backend("testing", target).render(workload)
+        assert body["machineType"] == "zones/us-central1-a/machineTypes/g2-standard-12"
+        assert body["scheduling"]["maxRunDuration"] == {"seconds": "10800"}
+        assert body["scheduling"]["instanceTerminationAction"] == "DELETE"
+        assert [disk["autoDelete"] for disk in body["disks"]] == [True] * 3
+        assert body["disks"][0]["initializeParams"]["diskSizeGb"] == "500"
+        assert body["networkInterfaces"] == [{"subnetwork": "regions/us-central1/subnetworks/inner"}]
+        assert body["reservationAffinity"]["values"] == ["projects/other/reservations/ours"]
+
+    async def test_it_waits_for_the_driver_through_a_restart(self, vms, backend, start):
+        vms.program("nvidia-smi", "exit 9")
+        workload = await start("nvidia-smi", options=VmOptions(install_driver=True))
+        await waiting_for(backend, workload, "driver")
+        vms.workers[0].stop()
+        vms.program("nvidia-smi", "echo L4")
+        vms.workers[0].boot()
+        assert printed(await story(backend, workload)) == b"L4\n"
+
+    async def test_a_driver_that_never_comes(self, vms, run, monkeypatch):
+        monkeypatch.setattr(job, "DRIVER_SECONDS", 0)
+        vms.program("nvidia-smi", "exit 9")
+        assert ending(await run("true", options=VmOptions(install_driver=True))) == ("config", False)
+
+    @pytest.mark.parametrize(("error", "words"), [(STOCK_OUT, "stock-out"), (quota(8), "out of quota")])
+    async def test_scarcity_is_waited_out(self, vms, backend, start, monkeypatch, error, words):
+        monkeypatch.setattr(Gpus, "retry_pauses", (0.05, 0.05))
+        vms.compute.operation_errors = [error] * 10_000
+        workload = await start("echo ran")
+        await waiting_for(backend, workload, words)
+        vms.compute.operation_errors = []
+        assert printed(await story(backend, workload)) == b"ran\n"
+
+    async def test_no_quota_at_all(self, vms, run):
+        vms.compute.operation_errors = [quota(0)]
+        assert ending(await run("true")) == ("config", False)
+
+    async def test_enforced_os_login_is_named(self, vms, start):
+        vms.compute.requires_os_login = True
+        with pytest.raises(InfraError, match=r"OS Login is enforced.*exempt the project"):
+            await start("true")
+
+    @pytest.mark.parametrize("status", [None, "STAGING"])
+    async def test_a_cancel_before_it_runs_waits_to_delete_it(self, vms, backend, start, status):
+        vms.compute.first_status = status
+        workload = await start("true")
+        deleting = asyncio.create_task(backend.delete(workload.name))
+        await until(lambda: len(deletes(vms.compute)) >= 2, "a second delete")
+        vms.compute.become(workload.name, "RUNNING")
+        await deleting
+        assert vms.left() == []
+
+    async def test_a_listing_of_several_pages(self, vms, connect, start):
+        vms.compute.first_status, vms.compute.page_size = "TERMINATED", 2
+        names = [(await start("true")).name for _ in range(3)]
+        assert [resource.name for resource in await connect().owned()] == names
+
+    async def test_check(self, vms, backend, describe):
+        vms.compute.not_offered = {"nvidia-l4", "sample-gpu"}
+        findings = await backend.check([describe("true")])
+        assert [f.subject for f in findings if f.problem] == [
+            "accelerator type nvidia-l4",
+            "boot image sample-gpu",
+        ]
+
+
+class TestASpotVm(OnGpus):
+    @pytest.fixture
+    def target(self, vms):
+        return vms.gpu_target(billing="spot", connect_by="external")
+
+    async def test_it_is_reached_from_outside_and_preempted(self, vms, backend, start, sleepers, tmp_path):
+        workload = await start(f"echo $SSH_CONNECTION > {tmp_path}/route; {sleepers.command}")
+        await sleepers.reach(1)
+        assert (tmp_path / "route").read_text().split()[2] == vms.workers[0].external
+        vms.compute.vanish(workload.name)
+        assert ending(await story(backend, workload)) == ("preempted", True)
