@@ -49,7 +49,7 @@ class TestEndings(OnTpus):
         await backend.delete(workload.name)
         assert files_in(workload) == {}
 
-    @pytest.mark.parametrize("clock", ["timeout", "stall_timeout"])
+    @pytest.mark.parametrize("clock", [pytest.param("timeout", marks=pytest.mark.slow), "stall_timeout"])
     async def test_before_a_clock_ends_the_story(self, vms, backend, connect, start, clock):
         script = f"{KEEP}; trap 'echo last words; exit 0' TERM; sleep 300 & wait"
         workload = await start(script, hosts=2, options=OPTIONS, **{clock: timedelta(seconds=2)})

@@ -37,6 +37,7 @@ class OneHost(BackendContract):
         assert await backend.owned() == []
 
 
+@pytest.mark.slow
 class TestGpuVms(OnGpus, OneHost):
     pass
 

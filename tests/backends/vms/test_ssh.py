@@ -123,11 +123,12 @@ class TestRunning(OnTpus):
     async def test_no_run_starts_before_all_set_ups_end(self, vms, backend, start, gate, tmp_path):
         done = shlex.quote(str(tmp_path / "set-up"))
         setup = f'[ "$SEATRIAL_HOST_INDEX" = 0 ] || {{ {gate.wait}; touch {done}; }}'
-        workload = await start(f"[ -e {done} ]", setup=setup, hosts=2)
+        workload = await start(f"[ -e {done} ]; echo ran", setup=setup, hosts=2)
         await until(lambda: notes(vms, "ready"), "the first set-up")
         await story(backend, workload, stop=lambda events: only(Tick, events))
         gate.open()
-        assert codes(await story(backend, workload)) == {0: 0, 1: 0}
+        events = await story(backend, workload)
+        assert (codes(events), printed(events)) == ({0: 0, 1: 0}, b"ran\n" * 2)
 
     async def test_one_failed_set_up_of_four_stops_the_others(self, run, vms):
         events = await run("touch ran", setup='[ "$SEATRIAL_HOST_INDEX" != 3 ]', hosts=4)
@@ -164,6 +165,7 @@ class TestRunning(OnTpus):
         env = {"state": "/nowhere", "PATH": "/nowhere", "script": "1", "mark": "x", "timeout": "0"}
         assert printed(await run('echo "$state $PATH $timeout"', env=env)) == b"/nowhere /nowhere 0\n"
 
+    @pytest.mark.slow
     async def test_a_log_of_many_rounds_is_whole(self, run):
         events = await run("seq 1500000")
         assert printed(events) == "".join(f"{n}\n" for n in range(1, 1_500_001)).encode()

@@ -15,7 +15,7 @@ MAX_FILES=10000
 clock() { now=${EPOCHREALTIME/[.,]/}; }
 
 # Sleeps with no process to start.
-nap() { read -rt 0.05 -u "$silence"; }
+nap() { read -rt 0.05 -u "$silence" || true; }
 
 # Gives $noted: the first line of a file of ours, or - if there is none.
 note() { { IFS= read -r noted <"$state/$1"; } 2>/dev/null || noted=-; }

@@ -125,6 +125,8 @@ class Story:
     def _must_be_whole(self, host: int, status: Status) -> None:
         if not status.started or (status.stop and status.stop[0] == "deleted"):
             raise lost(self._job.workload.name)
+        if status.exit and status.exit.phase != "run" and not _failed(status.exit):
+            raise InfraError(f"worker {host} ended without starting the run", "node_lost", retry=True)
         if not (status.alive or status.done):
             message = f"worker {host} restarted, or the process that watches its scripts was killed"
             raise InfraError(message, "node_lost", retry=True)
