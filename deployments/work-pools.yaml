@@ -27,6 +27,8 @@ tpu: &flow-pod
       spec:
         # With 0, Prefect reschedules the run of an evicted pod, and the new pod re-attaches.
         backoffLimit: 0
+        # Or the Job fails as soon as its pod is told to stop, and the worker reports a crash over that.
+        podReplacementPolicy: Failed
         ttlSecondsAfterFinished: 3600
         template:
           metadata:

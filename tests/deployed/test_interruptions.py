@@ -55,6 +55,11 @@ def test_a_run_that_loses_its_pod_comes_back_to_the_same_workload(deployed, desk
         "completed step: 0, ",
         "completed step: 100",
     ]
+    crashed = any(state.is_crashed() for state in deployed.client.read_flow_run_states(run.id))
+    assert crashed == (blow is not evict)
+    if blow is evict:
+        jobs = deployed.cluster.list("Job", f"prefect.io/flow-run-id={run.id}")
+        assert not any(job["status"].get("failed") for job in jobs), "the worker would take that for a crash"
     assert [sub.state.is_final() for sub in run.subflows] == [True, True]
 
 

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections import Counter
 
+import httpx
 import pytest
 
 from flows.multipod.maxtext_gpu_end_to_end import maxtext_gpu_end_to_end
@@ -57,7 +57,15 @@ def cloud(deployed):
     deployed.cluster.background.run(cloud.stop())
 
 
-def test_thirty_noisy_tests_pass_within_clouds_smallest_limits(deployed, desk, cloud, tmp_path):
+def use_up_the_requests(cloud):
+    """As another team on the same account may."""
+    with httpx.Client(trust_env=False) as client:
+        while client.get(f"{cloud.url}/health").status_code != 429:
+            pass
+
+
+@pytest.mark.parametrize("account", ["ours alone", "shared"])
+def test_thirty_noisy_tests_pass_within_clouds_smallest_limits(deployed, desk, cloud, tmp_path, account):
     tests, _ = maxtext_gpu_end_to_end.definition.collect({})
     scripts = {"bin/python3", *(path for test in tests for path in re.findall(r"bash (\S+)", test.run))}
     for name, text in (dict.fromkeys(scripts, NOISE) | {"gpu_multi_process_run.sh": "eval $COMMAND"}).items():
@@ -71,14 +79,17 @@ def test_thirty_noisy_tests_pass_within_clouds_smallest_limits(deployed, desk, c
 
     began = time.monotonic()
     run = deployed.start("maxtext_gpu_end_to_end")
+    if account == "shared":
+        wait_for(lambda: desk.deleted, "the first test to end", PATIENCE)
+        use_up_the_requests(cloud)
     state = run.ended(seconds=840)
     print(f"in {time.monotonic() - began:.0f} s")
     for name, limit in (("API requests", cloud.requests), ("log lines", cloud.log_lines)):
         print(f"{name}: {len(limit.taken)}, at most {limit.busiest_minute} a minute, {limit.refused} refused")
-    print(Counter(re.sub(r"[0-9a-f-]{36}", "ID", path) for path in cloud.paths).most_common(12))
 
     assert (state.type, state.message) == ("COMPLETED", "30 passed")
     assert [sub.state_name for sub in run.subflows] == ["Completed"] * 30
     assert (len(run.pods), len(desk.created), cloud.log_lines.refused) == (1, 30, 0)
     assert len(cloud.requests.taken) > 30 * 4, "the flow pod must go through the proxy"
+    assert account != "shared" or cloud.requests.refused > 1, "the flow pod must meet a 429"
     assert all(deployed.read(result.log).count("\n") >= 3200 for result in run.results.values())

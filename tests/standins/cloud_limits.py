@@ -47,7 +47,6 @@ class CloudLimits:
     def __init__(self, api_url):
         self._origin = URL(api_url).origin()
         self.requests, self.log_lines = Limit(250), Limit(500)
-        self.paths = []
 
     async def start(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
@@ -64,7 +63,6 @@ class CloudLimits:
         limit, count = (self.log_lines, len(json.loads(body))) if is_logs else (self.requests, 1)
         if wait := limit.take(count, time.monotonic()):
             return web.json_response({"detail": "rate limit"}, status=429, headers={"Retry-After": str(wait)})
-        self.paths.append(f"{request.method} {request.path}")
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await self._relay(request, url)
         headers = {name: value for name, value in request.headers.items() if name.lower() != "host"}
