@@ -33,9 +33,8 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
     try:
         site = await site_for(flow_run, parameters.get("site"))
         plan, secrets = await prepare(definition, site, parameters)
-        run = await open_run(
-            flow_run, site, definition.name, parameters.get("date"), owner=definition.owner, trial=plan.trial
-        )
+        fields = {"owner": definition.owner, "dataset": definition.dataset, "trial": plan.trial}
+        run = await open_run(flow_run, site, definition.name, parameters.get("date"), **fields)
     except (BadInput, InfraError) as error:
         logger.error("Nothing was started:\n%s", error)
         return Failed(message=one_line(str(error), 1000))

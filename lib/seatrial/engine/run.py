@@ -33,6 +33,7 @@ class Run:
     suite: str
     record: Record
     owner: str | None = None
+    dataset: str | None = None  # of the history, if not the site's own
     trial: bool = False
     composed: bool = False  # by a flow of the user's, whose end we do not see
     secrets: dict[str, str] = field(default_factory=dict)

@@ -1,8 +1,9 @@
 """Results in one SQLite file. Each call opens its own connection, so any thread or process may make it."""
 
 import datetime as dt
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -34,6 +35,7 @@ _READ = """
     SELECT result FROM results AS this
     WHERE date >= :since AND (:suite IS NULL OR suite = :suite) AND attempts = (
         SELECT max(attempts) FROM results WHERE run_id = this.run_id AND suite = this.suite AND id = this.id)
+    AND (:ids IS NULL OR id IN (SELECT value FROM json_each(:ids)))
     ORDER BY date, ended_at, suite, id, run_id"""
 
 
@@ -51,13 +53,18 @@ class SqliteStore:
                     database.execute(statement)
             database.execute(_RECORD, (*identity, judged, *when, result.model_dump_json()))
 
-    def read(self, *, since: dt.date, suite: str | None = None) -> list[Result]:
+    def read(
+        self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
+    ) -> list[Result]:
         if not self._path.exists():
             return []
         with self._transaction(write=False) as database:
             if self._is_blank(database):
                 return []
-            rows = database.execute(_READ, {"since": since.isoformat(), "suite": suite}).fetchall()
+            listed = None if ids is None else json.dumps(list(ids))
+            rows = database.execute(
+                _READ, {"since": since.isoformat(), "suite": suite, "ids": listed}
+            ).fetchall()
         try:
             return [Result.model_validate_json(text) for (text,) in rows]
         except ValidationError as error:

@@ -103,7 +103,7 @@ class Site(Block):
         credentials: Credentials = block.get_credentials_from_service_account()
         return credentials
 
-    def open_history(self) -> History:
+    def open_history(self, dataset: str | None = None) -> History:
         from seatrial.history.sqlite import SqliteStore
 
         return SqliteStore(Path(self.history.path or storage.home() / "history.db").expanduser())
