@@ -12,6 +12,7 @@ from .spec.checks import Threshold as Threshold
 from .spec.errors import BadInput as BadInput
 from .spec.options import GkeOptions as GkeOptions
 from .spec.options import VmOptions as VmOptions
+from .spec.regression import NoRegression as NoRegression
 from .spec.result import Result as Result
 from .spec.sources import JsonLines as JsonLines
 from .spec.sources import LogPattern as LogPattern

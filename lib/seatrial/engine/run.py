@@ -50,6 +50,7 @@ class Run:
     subflows: dict[str, tuple[str, asyncio.Task[Result]]] = field(
         default_factory=dict
     )  # each test and its work
+    pasts: dict[str, asyncio.Task[dict[str, list[Result]]]] = field(default_factory=dict)  # by test
     watcher: asyncio.Task[None] | None = None
     cancelled: set[str] = field(default_factory=set)  # tests that a person stopped
     stopped: bool = False  # whether a person stopped the whole run
