@@ -15,7 +15,6 @@ clusters = {
         name="maxtext-a3",
         legacy_gpu_layout=True,
         node_pool=NodePool(name="maxtext-a3-np-0", size=10),
-        capacity=80,  # the pool's 10 nodes of 8 GPUs
     ),
     "a3plus": GkeCluster(
         project="supercomputer-testing",
