@@ -8,6 +8,8 @@ from .engine.tasks import provisioned as provisioned
 from .engine.tasks import run_workload as run_workload
 from .engine.tasks import validate_metrics as validate_metrics
 from .site.block import Site as Site
+from .spec.checks import Golden as Golden
+from .spec.checks import SameAs as SameAs
 from .spec.checks import Threshold as Threshold
 from .spec.errors import BadInput as BadInput
 from .spec.options import GkeOptions as GkeOptions

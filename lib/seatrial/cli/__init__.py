@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.deploy import deploy
 from seatrial.cli.doctor import doctor
+from seatrial.cli.golden import golden
 from seatrial.cli.history import history, logs
 from seatrial.cli.init import init
 from seatrial.cli.janitor import janitor
@@ -35,6 +36,7 @@ COMMANDS: list[Callable[..., int | None]] = [
     metrics,
     history,
     logs,
+    golden,
     ui,
     init,
     deploy,

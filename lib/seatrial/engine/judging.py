@@ -8,8 +8,9 @@ from seatrial import storage
 from seatrial.engine.attempts import result_of
 from seatrial.engine.masking import Masker
 from seatrial.engine.narrator import last_line
+from seatrial.engine.references import keep_curves
 from seatrial.engine.run import Run
-from seatrial.judge.checks import check_all
+from seatrial.judge.checks import References, check_all
 from seatrial.judge.measure import measure
 from seatrial.judge.verdict import rule
 from seatrial.metrics.read import read_source
@@ -21,13 +22,18 @@ from seatrial.spec.sources import LogPattern
 from seatrial.spec.workload import Workload
 
 
-def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool) -> Result:
+def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool, references: References) -> Result:
     logs_decide = outcome.succeeded and any(isinstance(source, LogPattern) for source in workload.sources)
     if logs_decide and outcome.log_trouble:
         headline = f"it exited 0, but its metrics cannot be trusted: {outcome.log_trouble}"
         return result_of(run, workload, "error", headline, cause="config", blame="unclear")
     readings = _read(workload, outcome)
-    checks = check_all(workload.test.checks, readings) if readings else []
+    checks = check_all(workload.test.checks, readings, references) if readings else []
+    warnings = [outcome.log_trouble] if outcome.log_trouble else []
+    try:
+        keep_curves(run, workload, readings)
+    except OSError as error:
+        warnings.append(f"could not keep its curves: {error}")
     failure = outcome.first_failure
     log = outcome.logs.get(failure.log) if failure else next(iter(outcome.host_logs.values()), None)
     ending = last_line(end_of(log)) if not outcome.succeeded else ""
@@ -48,7 +54,7 @@ def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool) -> R
         ended_at=outcome.ended_at,
         log=log,
         flaky=has_failed and ruling.verdict == "passed",
-        warnings=[outcome.log_trouble] if outcome.log_trouble else [],
+        warnings=warnings,
     )
 
 
@@ -61,9 +67,12 @@ def end_of(log: str | None) -> str:
 def _read(workload: Workload, outcome: Outcome) -> list[Reading]:
     if not outcome.started_at:
         return []
+    # By the host's number alone, which is the same every night, and without the logs of a start that was lost.
+    logs = {f"host-{exit.host}": outcome.logs[exit.log] for exit in outcome.exits if exit.log in outcome.logs}
+    logs = dict(sorted(logs.items())) if outcome.succeeded else outcome.host_logs
     try:
         return [
-            read_source(source, output=workload.output, logs=outcome.host_logs, since=workload.created_at)
+            read_source(source, output=workload.output, logs=logs, since=workload.created_at)
             for source in workload.sources
         ]
     except OSError as error:

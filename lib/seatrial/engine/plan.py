@@ -123,6 +123,9 @@ def _select(tests: list[Test], globs: list[str], problems: list[str]) -> list[Te
         if (id := wanted.pop()) in by_id and id not in chosen:
             chosen.add(id)
             wanted += by_id[id].needs
+    for id in sorted(chosen):
+        for other in sorted((by_id.keys() & set(by_id[id].compared_with)) - chosen):
+            problems.append(f"test {id!r}: SameAs cannot hold without {other!r}; select that too")
     return [
         test.model_copy(update={"after": tuple(id for id in test.after if id in chosen)})
         for test in tests

@@ -8,14 +8,17 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice, pairwise
+from pathlib import Path
 
 from cronsim import CronSim, CronSimError
 
 from seatrial.backends.registry import is_reference
 from seatrial.engine.definition import BUILT_IN, Definition
 from seatrial.judge.verdict import spoken
+from seatrial.metrics.curve_files import read_curves
 from seatrial.site.block import Site
-from seatrial.spec.errors import suggest
+from seatrial.spec.checks import Golden
+from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.test import Test
 from seatrial.spec.workload import PLACEHOLDER
 
@@ -76,13 +79,26 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
             yield f"{field} fails `bash -n`: {error}; correct the script"
     if test.checks and not test.metrics:
         yield "it has checks but no metrics to check; add metrics=[TensorBoard(…)] or another source"
+    for path in _golden_files(test):
+        try:
+            read_curves(path)
+        except (BadInput, OSError) as error:
+            yield str(error)
     if len(test.needs) != 1 and any("needs" in PLACEHOLDER.findall(text) for text in test.templates):
         yield f"{{needs}} is the output of one needed test, and it needs {len(test.needs)}; use $SEATRIAL_NEEDS"
     if set(PLACEHOLDER.findall(test.image or "")) - {"date"}:
         yield "only {date} can be filled in an image, since all attempts run the same one; remove the others"
 
 
+def _golden_files(test: Test) -> list[str]:
+    return list(dict.fromkeys(check.path for check in test.checks if isinstance(check, Golden)))
+
+
 def warnings(test: Test) -> Iterator[str]:
+    # Not refused, since a curve is recorded from a run.
+    for path in _golden_files(test):
+        if not Path(path).exists():
+            yield f"test {test.id!r}: it fails without {path}; after a run, record that with `seatrial golden`"
     for name in sorted(set(PLACEHOLDER.findall(f"{test.setup or ''}\n{test.run}"))):
         yield f"test {test.id!r}: scripts are not templated, so {{{name}}} stays; use $SEATRIAL_{name.upper()}"
 

@@ -98,3 +98,8 @@ class Record:
             await asyncio.to_thread(storage.write, url, model.model_dump_json().encode())
         except OSError as error:
             raise InfraError(f"cannot write the record {url}: {error}; check the site's output") from error
+
+
+def curves_url(output_root: str, run_id: str, workload_name: str) -> str:
+    """Where an attempt's checked curves are kept."""
+    return f"{output_root}records/{run_id}/curves/{workload_name}.json"

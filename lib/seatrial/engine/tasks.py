@@ -11,6 +11,7 @@ from seatrial.engine import attempts
 from seatrial.engine.context import run_for, run_of
 from seatrial.engine.following import follow
 from seatrial.engine.judging import end_of, judge
+from seatrial.engine.references import references_for
 from seatrial.engine.run import on_progress
 from seatrial.spec.outcome import Outcome
 from seatrial.spec.result import Progress, Result
@@ -48,7 +49,8 @@ async def validate_metrics(workload: Workload, outcome: Outcome) -> Result:
     if entry.result:
         return entry.result
     on_progress.get()(Progress(workload.test.id, "judging"))
-    result = await asyncio.to_thread(judge, run, workload, outcome, entry.has_failed)
+    references = await references_for(run, workload.test)
+    result = await asyncio.to_thread(judge, run, workload, outcome, entry.has_failed, references)
     if not result.passed and (ending := await asyncio.to_thread(end_of, result.log)):
         get_run_logger().error("%s\nThe end of %s:\n%s", result.headline, result.log, ending)
     return await attempts.conclude(run, result, entry)

@@ -2,27 +2,58 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from seatrial.judge.curves import compare
+from seatrial.judge.measure import measure
+from seatrial.judge.regression import check_regression
 from seatrial.spec.checks import Check, Threshold
 from seatrial.spec.errors import suggest
-from seatrial.spec.result import CheckResult
+from seatrial.spec.regression import NoRegression
+from seatrial.spec.result import CheckResult, Result
 from seatrial.spec.series import Reading, Series
 
 
-def check_all(checks: Sequence[Check], readings: Sequence[Reading]) -> list[CheckResult]:
+@dataclass
+class References:
+    curves: dict[str, list[Series] | str] = field(
+        default_factory=dict
+    )  # by a check's `reference`; or why none
+    past: Sequence[Result] = ()
+
+
+def check_all(
+    checks: Sequence[Check], readings: Sequence[Reading], references: References | None = None
+) -> list[CheckResult]:
     """One result a check, for its worst series."""
-    return [_check(check, readings) for check in checks]
+    results = [_check(check, readings, references or References()) for check in checks]
+    return [result.model_copy(update={"message": _on_one_line(result.message)}) for result in results]
 
 
-def _check(check: Threshold, readings: Sequence[Reading]) -> CheckResult:
+def _check(check: Check, readings: Sequence[Reading], references: References) -> CheckResult:
     named = [series for reading in readings for series in reading.series if series.metric == check.metric]
     if not named:
         return _result(check, False, _missing(check.metric, readings))
-    picked = [series for series in named if check.where.items() <= series.dimensions.items()]
+    picked = [series for series in named if series.is_picked_by(check)]
     if not picked:
         wanted = ", ".join(f"{name}={value}" for name, value in check.where.items())
         there = ", ".join(series.label for series in named[:5]) + (", …" if len(named) > 5 else "")
         return _result(check, False, f"no series of {check.metric} has {wanted}; found {there}")
+    if isinstance(check, Threshold):
+        return _thresholds(check, picked)
+    if isinstance(check, NoRegression):
+        return check_regression(check, measure(readings), references.past)
+    curves = references.curves[check.reference]
+    if isinstance(curves, str):
+        return _result(check, False, f"{check.metric} cannot be compared: {curves}")
+    if not (reference := [series for series in curves if series.is_picked_by(check)]):
+        return _result(
+            check, False, f"{check.metric} cannot be compared: the {check.reference} has no such curve"
+        )
+    return compare(check, picked, reference)
+
+
+def _thresholds(check: Threshold, picked: Sequence[Series]) -> CheckResult:
     results = [_threshold(check, series) for series in picked]
     worst = max(results, key=lambda result: _excess(check, result.value))
     if len(results) == 1:
@@ -92,5 +123,8 @@ def _missing(metric: str, readings: Sequence[Reading]) -> str:
 
 
 def _result(check: Check, passed: bool, message: str, value: float | None = None) -> CheckResult:
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
-    return CheckResult(metric=check.metric, passed=passed, message=line, value=value)
+    return CheckResult(metric=check.metric, passed=passed, message=message, value=value)
+
+
+def _on_one_line(message: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)

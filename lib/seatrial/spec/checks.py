@@ -1,10 +1,12 @@
 """What must be true of a test's metrics."""
 
-from typing import Any, ClassVar, Literal, Self
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, field_validator, model_validator
 
 from seatrial.spec.base import Spec
+from seatrial.spec.regression import NoRegression
 from seatrial.spec.sources import Reduce
 
 
@@ -22,7 +24,7 @@ class Threshold(Spec):
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "at_most": 0}
 
     def __init__(self, metric: str | None = None, **fields: Any) -> None:
-        super().__init__(**fields if metric is None else {"metric": metric, **fields})
+        super().__init__(**_given(metric=metric) | fields)
 
     @model_validator(mode="after")
     def _can_hold_and_can_fail(self) -> Self:
@@ -33,4 +35,60 @@ class Threshold(Spec):
         return self
 
 
-Check = Threshold
+class _Comparison(Spec):
+    """A value agrees if it is within `atol + rtol * abs(reference)` of its reference."""
+
+    metric: str = Field(min_length=1)
+    rtol: FiniteFloat = Field(default=0.01, ge=0)
+    atol: FiniteFloat = Field(default=0, ge=0)
+    skip_first: int = Field(default=0, ge=0)
+    where: dict[str, str] = Field(default_factory=dict)
+
+
+class Golden(_Comparison):
+    """A metric agrees with a checked-in curve at each of that curve's steps."""
+
+    kind: Literal["golden"] = "golden"
+    path: Annotated[
+        str, Field(min_length=1), BeforeValidator(lambda p: str(p) if isinstance(p, PurePath) else p)
+    ]
+
+    _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "path": "?"}
+
+    def __init__(self, metric: str | None = None, path: str | PurePath | None = None, **fields: Any) -> None:
+        super().__init__(**_given(metric=metric, path=path) | fields)
+
+    @field_validator("path")
+    @classmethod
+    def _is_checked_in(cls, path: str) -> str:
+        if "://" in path:
+            raise ValueError("a golden curve is checked in beside its suite; give a file's path")
+        return path
+
+    @property
+    def reference(self) -> str:
+        return f"file {self.path}"
+
+
+class SameAs(_Comparison):
+    """A metric agrees with another test's in the same run: step by step, or once both are reduced."""
+
+    kind: Literal["same_as"] = "same_as"
+    test: Annotated[str, BeforeValidator(lambda test: getattr(test, "id", test))]
+    reduce: Reduce | None = None
+
+    _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "test": "?"}
+
+    def __init__(self, test: object = None, metric: str | None = None, **fields: Any) -> None:
+        super().__init__(**_given(test=test, metric=metric) | fields)
+
+    @property
+    def reference(self) -> str:
+        return f"test {self.test}"
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+Check = Annotated[Threshold | Golden | SameAs | NoRegression, Field(discriminator="kind")]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from seatrial.spec.checks import SameAs
 from seatrial.spec.targets import Target
 from seatrial.spec.test import Test
 
@@ -27,7 +28,11 @@ def settle_ids(tests: Sequence[Test], targets: Mapping[str, Target]) -> tuple[li
     settled = []
     for test, id in zip(tests, ids, strict=True):
         update: dict[str, object] = {} if id == test.id else {"explicit_id": id}
-        for field in ("after", "needs"):
-            update[field] = tuple(follow(id, earlier) for earlier in getattr(test, field))
+        update["needs"] = tuple(follow(id, earlier) for earlier in test.needs)
+        update["after"] = tuple(follow(id, other) for other in dict.fromkeys(test.after + test.compared_with))
+        update["checks"] = tuple(
+            check.model_copy(update={"test": follow(id, check.test)}) if isinstance(check, SameAs) else check
+            for check in test.checks
+        )
         settled.append(test.model_copy(update=update))
     return settled, problems

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.spec.checks import Check
 from seatrial.spec.result import Measurement
 from seatrial.spec.sources import Reduce, Source
 
@@ -24,6 +25,20 @@ class Series:
 
     def without_first(self, count: int) -> "Series":
         return replace(self, steps=self.steps[count:], values=self.values[count:])
+
+    def is_picked_by(self, check: Check) -> bool:
+        return self.metric == check.metric and check.where.items() <= self.dimensions.items()
+
+    def numbered(self) -> "Series":
+        """Values that all have one step, as PyTorch/XLA writes them, go by their position."""
+        if len(self.steps) > 1 and (self.steps == self.steps[0]).all():
+            return replace(self, steps=np.arange(len(self.steps), dtype=np.int64))
+        return self
+
+    def by_step(self) -> "Series":
+        """In order of step. Where a restart repeats one, the later value counts."""
+        steps, latest = np.unique(self.steps[::-1], return_index=True)
+        return replace(self, steps=steps, values=self.values[::-1][latest])
 
     def first_not_finite(self) -> int | None:
         finite = np.isfinite(self.values)

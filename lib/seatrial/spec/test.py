@@ -17,7 +17,7 @@ from pydantic import (
 
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
-from seatrial.spec.checks import Check
+from seatrial.spec.checks import Check, SameAs
 from seatrial.spec.options import Options
 from seatrial.spec.scripts import Passable, Script
 from seatrial.spec.sources import FileSource, Source
@@ -106,8 +106,12 @@ class Test(Spec):
         return self.replicas * ((self.hardware.chips or self.hardware.hosts) if self.hardware else 1)
 
     @property
+    def compared_with(self) -> tuple[str, ...]:
+        return tuple(check.test for check in self.checks if isinstance(check, SameAs))
+
+    @property
     def predecessors(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.needs + self.after))
+        return tuple(dict.fromkeys(self.needs + self.after + self.compared_with))
 
     @property
     def templates(self) -> list[str]:

@@ -1,0 +1,44 @@
+"""`seatrial golden`."""
+
+import datetime as dt
+
+from seatrial.cli import options, output
+from seatrial.cli.embedded import choose_server, open_site
+from seatrial.cli.plan import make_plans
+from seatrial.report.text import printable
+from seatrial.spec.errors import BadInput, suggest
+
+DAYS = 14
+
+
+def golden(suite: str, test: str, /, *, date: dt.date | None = None, site: options.SiteRef = None) -> None:
+    """Record or update a test's golden curves from its latest run.
+
+    Parameters
+    ----------
+    suite
+        A suite's name under ./flows, or a .py file.
+    test
+        The test's id.
+    date
+        Take the run of this date.
+    """
+    with output.stdout_reserved():
+        chosen = open_site(site, choose_server())
+        tests = {
+            each.id: (plan.definition, each) for plan in make_plans(suite, chosen, {}) for each in plan.tests
+        }
+    from seatrial.engine.golden import record_golden
+
+    if test not in tests:
+        raise BadInput(f"{suite} has no test {test!r}; {suggest(test, tests)}")
+    definition, described = tests[test]
+    since = date or dt.datetime.now(dt.UTC).date() - dt.timedelta(DAYS)
+    results = chosen.open_history(definition.dataset).read(since=since, suite=definition.name, ids=[test])
+    if not (results := [result for result in results if result.output and date in (None, result.date)]):
+        when = f"on {date}" if date else f"in the last {DAYS} days"
+        raise BadInput(f"test {test!r} did not run {when}; run it, or choose another --date")
+    result = max(results, key=lambda result: result.ended_at)
+    written = record_golden(described, result, chosen.output_root)
+    print(printable(f"From the {'trial' if result.trial else 'run'} of {result.date}, in {result.output}"))
+    print("\n".join(map(printable, written)))

@@ -1,0 +1,86 @@
+"""Compare a metric with a reference: a golden curve, or another test's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.spec.checks import Golden, SameAs
+from seatrial.spec.result import CheckResult
+from seatrial.spec.series import Series
+
+
+def compare(check: Golden | SameAs, tonight: Sequence[Series], reference: Sequence[Series]) -> CheckResult:
+    """The result for the first series that fails, or else for the last."""
+    name = "the golden curve" if isinstance(check, Golden) else check.test
+    wanted = {series.label: series for series in reference}
+    if len(wanted) == 1 and (len(tonight) == 1 or not reference[0].dimensions):
+        wanted = {series.label: reference[0] for series in tonight}
+    if absent := wanted.keys() - {series.label for series in tonight}:
+        return _failed(check, f"{min(absent)} is missing, and {name} has it")
+    for series in tonight:
+        if series.label not in wanted:
+            return _failed(check, f"{name} has no {series.label}")
+        result = _compare(check, series, wanted[series.label], name)
+        if not result.passed:
+            break
+    return result
+
+
+def _compare(check: Golden | SameAs, whole: Series, reference: Series, name: str) -> CheckResult:
+    ours, theirs = (each.numbered().without_first(check.skip_first) for each in (whole, reference))
+    if (index := ours.first_not_finite()) is not None:
+        value = float(ours.values[index])
+        return _failed(
+            check, f"{whole.label} is {_show(value)} at step {ours.steps[index]}; it must be finite", value
+        )
+    if not len(ours.values) or not len(theirs.values):
+        who = name if len(ours.values) else whole.label
+        return _failed(check, f"{who} has no value after skip_first={check.skip_first}")
+    if (index := theirs.first_not_finite()) is not None:
+        return _failed(
+            check,
+            f"{whole.label} cannot be compared: in {name} it is not finite at step {theirs.steps[index]}",
+        )
+    if isinstance(check, SameAs) and check.reduce:
+        subject = f"the {check.reduce} of {whole.label}"
+        return _within(check, subject, ours.reduced(check.reduce), theirs.reduced(check.reduce), "", name)
+    ours, theirs = ours.by_step(), theirs.by_step()
+    if len(missing := np.setdiff1d(theirs.steps, ours.steps)):
+        count = f"{len(missing)} of {len(theirs.steps)} steps are missing"
+        return _failed(check, f"{whole.label} has no value at step {missing[0]}, and {name} has ({count})")
+    values = ours.values[np.searchsorted(ours.steps, theirs.steps)]
+    off = np.abs(values - theirs.values) > _allowed(check, theirs.values)
+    at = int(off.argmax()) if off.any() else -1
+    result = _within(
+        check, whole.label, float(values[at]), float(theirs.values[at]), f" at step {theirs.steps[at]}", name
+    )
+    count = f"{off.sum()} of {len(off)} steps are off" if off.any() else f"all {len(off)} steps agree"
+    return result.model_copy(update={"message": f"{result.message} ({count})"})
+
+
+def _allowed(check: Golden | SameAs, reference: float | NDArray[np.float64]) -> Any:
+    return check.atol + check.rtol * np.abs(reference)
+
+
+def _within(
+    check: Golden | SameAs, subject: str, value: float, reference: float, when: str, name: str
+) -> CheckResult:
+    allowed = _allowed(check, reference)
+    passed = bool(abs(value - reference) <= allowed)
+    # With a tight tolerance, six digits would show two equal numbers.
+    show = repr if not passed and _show(value) == _show(reference) else _show
+    limit = f"{', which is' if passed else '; it must be'} within {allowed:.3g} of {show(reference)}, as in {name}"
+    return CheckResult(
+        metric=check.metric, passed=passed, message=f"{subject} is {show(value)}{when}{limit}", value=value
+    )
+
+
+def _show(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.6g}"
+
+
+def _failed(check: Golden | SameAs, message: str, value: float | None = None) -> CheckResult:
+    return CheckResult(metric=check.metric, passed=False, message=message, value=value)
