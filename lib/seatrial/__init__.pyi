@@ -7,6 +7,7 @@ from .engine.tasks import provision as provision
 from .engine.tasks import provisioned as provisioned
 from .engine.tasks import run_workload as run_workload
 from .engine.tasks import validate_metrics as validate_metrics
+from .judge.changes import find_changes as find_changes
 from .site.block import Site as Site
 from .spec.checks import Golden as Golden
 from .spec.checks import SameAs as SameAs
@@ -19,6 +20,7 @@ from .spec.result import Result as Result
 from .spec.sources import JsonLines as JsonLines
 from .spec.sources import LogPattern as LogPattern
 from .spec.sources import TensorBoard as TensorBoard
+from .spec.stores import BigQueryHistory as BigQueryHistory
 from .spec.stores import SqliteHistory as SqliteHistory
 from .spec.targets import GkeCluster as GkeCluster
 from .spec.targets import Local as Local

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
+from seatrial.cli.accept import accept
 from seatrial.cli.deploy import deploy
 from seatrial.cli.doctor import doctor
 from seatrial.cli.golden import golden
@@ -36,6 +37,7 @@ COMMANDS: list[Callable[..., int | None]] = [
     metrics,
     history,
     logs,
+    accept,
     golden,
     ui,
     init,

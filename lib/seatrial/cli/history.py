@@ -6,7 +6,7 @@ import glob
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
@@ -19,6 +19,13 @@ from seatrial.report.terminal import print_table
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import Result
 
+if TYPE_CHECKING:
+    from seatrial.site.block import Site
+
+# A change on the first day listed shows only against the days before it.
+LEAD_DAYS = 60
+
+Dataset = Annotated[str | None, Parameter(help="The suite's BigQuery dataset, if it is not the site's.")]
 Days = Annotated[
     int,
     Parameter(
@@ -33,17 +40,21 @@ def history(
     *,
     only: options.Only = (),
     days: Days = 14,
+    dataset: Dataset = None,
     site: options.SiteRef = None,
     json: options.Json = False,
 ) -> None:
-    """List recorded results, oldest first.
+    """List recorded results, oldest first, and the metrics that have changed level.
 
     Parameters
     ----------
     suite
         A suite's name. Default: all.
     """
-    results = _matching(_read(site, suite, days), only or ["*"])
+    since = _ago(days)
+    read = read_history(site_of(site), dataset, suite, days if json else days + LEAD_DAYS)
+    matching = _matching(read, only or ["*"])
+    results = [result for result in matching if result.date >= since]
     if json:
         output.print_json(history_document(results))
     elif not results:
@@ -61,6 +72,10 @@ def history(
             for result in results
         ]
         print_table(output.console(), rows)
+        from seatrial.report.changes import changes_since  # NumPy would slow every command's start
+
+        if lines := changes_since(since, matching):
+            output.console().print("", *lines, sep="\n", soft_wrap=True)
 
 
 def logs(
@@ -70,6 +85,7 @@ def logs(
     suite: str | None = None,
     host: str | None = None,
     days: Days = 14,
+    dataset: Dataset = None,
     site: options.SiteRef = None,
 ) -> None:
     """Print the stored log of a test's latest run.
@@ -83,7 +99,7 @@ def logs(
     host
         A host's number or a log's name. Default: the log to read first.
     """
-    path = _log_of(_latest(_read(site, suite, days), test, days), host)
+    path = _log_of(latest(read_history(site_of(site), dataset, suite, days), test, days), host)
     stream = output.console().file
     unfinished = ""
     for piece in codecs.iterdecode(storage.chunks(path), "utf-8", errors="replace"):
@@ -95,28 +111,36 @@ def logs(
     stream.write(text.printable(unfinished))
 
 
-def _read(site: str | None, suite: str | None, days: int) -> list[Result]:
-    since = dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
+def site_of(ref: str | None) -> "Site":
     with output.stdout_reserved():
-        store = open_site(site, choose_server()).open_history()
-    results = store.read(since=since, suite=suite)
-    if suite and not results and (known := {result.suite for result in store.read(since=since)}):
+        return open_site(ref, choose_server())
+
+
+def read_history(site: "Site", dataset: str | None, suite: str | None, days: int) -> list[Result]:
+    with output.stdout_reserved():
+        store = site.open_history(dataset)
+    results = store.read(since=_ago(days), suite=suite)
+    if suite and not results and (known := {result.suite for result in store.read(since=_ago(days))}):
         raise BadInput(f"suite {suite!r} has no results in the last {days} days; {suggest(suite, known)}")
     return results
+
+
+def _ago(days: int) -> dt.date:
+    return dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
 
 
 def _matching(results: list[Result], globs: Sequence[str]) -> list[Result]:
     return [r for r in results if any(r.id == pattern or fnmatchcase(r.id, pattern) for pattern in globs)]
 
 
-def _latest(results: list[Result], test: str, days: int) -> Result:
+def latest(results: list[Result], test: str, days: int) -> Result:
     found = [result for result in results if result.id == test] or _matching(results, [test])
     if not found:
         nearest = suggest(test, {result.id for result in results})
         raise BadInput(f"no test {test!r} has a result in the last {days} days (see --days); {nearest}")
     if len(ids := {result.id for result in found}) > 1:
         raise BadInput(f"{test!r} matches {len(ids)} tests; {suggest('', ids)}")
-    if len(suites := {result.suite for result in found}) > 1:
+    if len(suites := {result.suite for result in found if result.suite}) > 1:
         raise BadInput(f"{test!r} is in several suites; add --suite, and {suggest('', suites)}")
     return max(found, key=lambda result: result.ended_at)
 

@@ -3,14 +3,14 @@
 import asyncio
 import datetime as dt
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from seatrial import storage
 from seatrial.engine.run import Run
 from seatrial.history.base import History
-from seatrial.judge.regression import AcceptedNight, ran_to_the_end
+from seatrial.judge.regression import AcceptedNight, nightly
 from seatrial.site.block import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import distinct_slug
@@ -61,12 +61,6 @@ def accept(site: Site, suite: str, test_id: str, levels: Sequence[Acceptance]) -
     except OSError as error:
         raise InfraError(f"cannot write {url}: {error}; check the site's output") from error
     return url
-
-
-def nightly(results: Iterable[Result]) -> list[Result]:
-    """One test's results, one a night: the last that ran to its end, or else the last. No trials."""
-    ordered = sorted(results, key=lambda result: (result.date, ran_to_the_end(result), result.ended_at))
-    return list({result.date: result for result in ordered if not result.trial}.values())
 
 
 def _looks_back(test: Test) -> bool:

@@ -3,7 +3,7 @@
 import datetime as dt
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -31,6 +31,12 @@ class _Night(NamedTuple):
 def ran_to_the_end(result: Result) -> bool:
     """The values of any other run cover only a part of its work."""
     return result.passed or result.cause == "check"
+
+
+def nightly(results: Iterable[Result]) -> list[Result]:
+    """One test's results, one a night: the last that ran to its end, or else the last. No trials."""
+    ordered = sorted(results, key=lambda result: (result.date, ran_to_the_end(result), result.ended_at))
+    return list({result.date: result for result in ordered if not result.trial}.values())
 
 
 def check_regression(
@@ -88,7 +94,7 @@ def _earlier(check: NoRegression, picked: list[Measurement], past: Sequence[Resu
     sign = 1 if check.better == "higher" else -1
     nights = defaultdict(list)
     for result in filter(ran_to_the_end, past):
-        accepted = result.accepted.get(check.metric) if type(result) is AcceptedNight else None
+        accepted = result.accepted.get(check.metric) if isinstance(result, AcceptedNight) else None
         flagged = any(c.metric == check.metric and not c.passed for c in result.checks)
         values = defaultdict(set)
         for series in _pick(check, result.measurements):
@@ -169,7 +175,10 @@ def _noise_margin(levels: list[list[float]], baseline: float) -> float:
     deviation = 1.4826 * median(map(abs, residuals))
     # The second term allows for a slower machine that takes a share of the runs.
     margin = max(3 * deviation, 1.5 * deviation - residuals[len(residuals) // 8])
-    return margin * (1 + 4 / len(residuals))
+    # A coarsely rounded metric has no deviation, but moves by the same step both up and down.
+    moves = set() if deviation else {float(f"{residual:.6g}") for residual in residuals}
+    step = min((move for move in moves if move > 0 and -move in moves), default=0)
+    return max(margin, step) * (1 + 4 / len(residuals))  # wider while the baseline is uncertain
 
 
 def _result(check: NoRegression, passed: bool, message: str, value: float | None = None) -> CheckResult:

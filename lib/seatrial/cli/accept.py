@@ -1,0 +1,85 @@
+"""`seatrial accept`."""
+
+import math
+from collections.abc import Sequence
+from itertools import takewhile
+from statistics import median
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from seatrial.cli import options
+from seatrial.cli.history import Dataset, Days, latest, read_history, site_of
+from seatrial.judge.regression import nightly, ran_to_the_end
+from seatrial.report import text
+from seatrial.spec.errors import BadInput, suggest
+from seatrial.spec.result import Result
+
+# A long run of failures may span several levels, and only the latest is meant.
+MAX_NIGHTS = 5
+
+
+def accept(
+    test: str,
+    /,
+    *,
+    metric: Annotated[Sequence[str], Parameter(json_list=False)] = (),
+    suite: str | None = None,
+    days: Days = 14,
+    dataset: Dataset = None,
+    site: options.SiteRef = None,
+) -> None:
+    """Accept a test's latest level as the baseline of its NoRegression checks.
+
+    Parameters
+    ----------
+    test
+        A test's id, or a glob that matches one.
+    metric
+        A metric to accept. Repeat it for more. Default: those whose checks failed on the latest night.
+    suite
+        Its suite's name, if several suites have this id.
+    """
+    opened = site_of(site)
+    from seatrial.engine import baselines
+
+    results = [result for result in read_history(opened, dataset, suite, days) if result.suite]
+    named = latest(results, test, days)
+    nights = nightly(r for r in results if (r.suite, r.id) == (named.suite, named.id) and ran_to_the_end(r))
+    if not nights:
+        raise BadInput(f"{named.id!r} has not run to its end in {days} days, but for trials; see --days")
+    metrics = sorted(set(metric) or _failed(nights[-1]))
+    if not metrics:
+        raise BadInput(f"{named.id!r} failed no check on {nights[-1].date}; name a metric with --metric")
+    shown = {name: _nights_of_level(name, nights) for name in metrics}
+    levels = [
+        baselines.Acceptance(metric=name, first=level[0].date, last=level[-1].date)
+        for name, level in shown.items()
+    ]
+    url = baselines.accept(opened, named.suite, named.id, levels)
+    for name, level in shown.items():
+        for label in (m.label for m in level[-1].measurements if m.metric == name):
+            values = [night.metrics[label] for night in level if label in night.metrics]
+            source = f"from {text.count(len(values), 'night')} to {level[-1].date}"
+            print(text.one_line(f"{named.id}: the baseline of {label} is now {median(values):.6g}, {source}"))
+    print(text.printable(f"Only NoRegression checks use it. To undo it, remove it from {url}"))
+
+
+def _failed(night: Result) -> set[str]:
+    return {check.metric for check in night.checks if not check.passed}
+
+
+def _nights_of_level(metric: str, nights: list[Result]) -> list[Result]:
+    """The latest nights on which it failed in a row, or else the latest night."""
+
+    def has_values(night: Result) -> bool:
+        values = [m.value for m in night.measurements if m.metric == metric]
+        return bool(values) and all(map(math.isfinite, values))
+
+    last = nights[-1]
+    if metric not in (recorded := {m.metric for m in last.measurements}):
+        raise BadInput(f"{last.id!r} recorded no {metric!r} on {last.date}; {suggest(metric, recorded)}")
+    if not has_values(last):
+        raise BadInput(f"{metric} was not finite on {last.date}, which is no level; fix the test")
+    failing = takewhile(lambda night: metric in _failed(night) and has_values(night), reversed(nights))
+    return list(failing)[:MAX_NIGHTS][::-1] or [last]

@@ -1,0 +1,76 @@
+import asyncio
+import datetime as dt
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from seatrial import NoRegression, Site, Test
+from seatrial.engine import baselines
+from seatrial.engine.run import Run
+from seatrial.history.sqlite import SqliteStore
+from seatrial.spec.errors import InfraError
+from tests.judge.nights import night
+
+CHECKS = (NoRegression("speed", better="higher"),)
+
+
+def run_on(date, *ids):
+    tests = {id: Test(name=id, run="true").model_copy(update={"checks": CHECKS}) for id in ids}
+    record = SimpleNamespace(header=SimpleNamespace(date=date))
+    return Run(SimpleNamespace(id="this"), Site(name="embedded"), "sample", record, tests=tests)
+
+
+def pasts(run):
+    async def together():
+        return await asyncio.gather(*(baselines.past(run, test) for test in run.tests.values()))
+
+    return asyncio.run(together())
+
+
+def record(*results):
+    for result in results:
+        Site(name="embedded").open_history().record(result)
+
+
+def test_one_read_gives_each_test_one_result_for_each_earlier_night(monkeypatch):
+    late = dt.datetime(2027, 1, 1, tzinfo=dt.UTC)
+    record(
+        night(0, []),
+        night(0, [], run_id="again", ended_at=late),
+        night(1, []),
+        night(1, [], run_id="crashed", ended_at=late, verdict="failed", cause="code"),
+        night(1, [], id="eval"),
+        night(2, [], trial=True),
+        night(3, [], suite="other"),
+        night(4, [], run_id="this"),
+        night(5, []),
+    )
+    reads, read = [], SqliteStore.read
+    monkeypatch.setattr(SqliteStore, "read", lambda self, **query: reads.append(1) or read(self, **query))
+    found = pasts(run_on(night(4, []).date, "train", "eval", "new"))
+    assert [[result.run_id for result in past] for past in found] == [["again", "1"], ["1"], []]
+    assert len(reads) == 1
+
+
+def test_a_baseline_outlasts_a_year_of_failures():
+    record(night(0, []), night(400, [], verdict="failed", cause="check"))
+    assert [result.passed for result in pasts(run_on(night(401, []).date, "train"))[0]] == [True, False]
+
+
+def test_a_failed_read_is_an_infra_error_and_is_tried_again(home):
+    home.mkdir()
+    (home / "history.db").write_text("not a database" * 20)
+    run = run_on(night(1, []).date, "train")
+    with pytest.raises(InfraError, match="not a Seatrial history"):
+        pasts(run)
+    (home / "history.db").unlink()
+    record(night(0, []))
+    assert len(pasts(run)[0]) == 1
+
+
+def test_damaged_acceptances_are_named():
+    run = run_on(night(1, []).date, "train")
+    Path(baselines.accept(run.site, "sample", "train", [])).write_text("[{")
+    with pytest.raises(InfraError, match=r"train.*json is damaged"):
+        pasts(run)
