@@ -1,7 +1,7 @@
 """Development: production's targets, at a lower priority on GKE, with no schedules and its own output."""
 
 from blocks import prod
-from seatrial import GkeOptions, Site
+from seatrial import BigQueryHistory, GkeOptions, Site
 
 # Only production scales a node pool, so that a run here cannot take its nodes away.
 AS_A_GUEST = {"options": GkeOptions(priority="low"), "node_pool": None}
@@ -11,5 +11,6 @@ guests = {name: c.model_copy(update=AS_A_GUEST) for name, c in prod.clusters.ite
 site = Site(
     name="dev",
     output="gs://ml-auto-solutions/output/dev",
+    history=BigQueryHistory(project="cloud-ml-auto-solutions", dataset="xlml_dataset", prefix="dev_"),
     targets={**prod.site.targets, **guests},
 )

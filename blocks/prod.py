@@ -1,6 +1,6 @@
 """Production: the one place that says where tests run, and where their results go."""
 
-from seatrial import GkeCluster, NodePool, Site, TpuVms, VmOptions
+from seatrial import BigQueryHistory, GkeCluster, NodePool, Site, TpuVms, VmOptions
 
 clusters = {
     "v4-8": GkeCluster(project="tpu-prod-env-multipod", location="us-central2", name="v4-8-maxtext"),
@@ -65,6 +65,7 @@ site = Site(
     name="prod",
     production=True,
     output="gs://ml-auto-solutions/output",
+    history=BigQueryHistory(project="cloud-ml-auto-solutions", dataset="xlml_dataset"),
     targets={**clusters, **vms},
     secrets={"HF_TOKEN": "hf-token"},
 )

@@ -13,6 +13,7 @@ _prefect_home = tempfile.TemporaryDirectory(prefix="seatrial-tests-")
 os.environ.update(PREFECT_HOME=_prefect_home.name, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false")
 
 pytest_plugins = [
+    "tests.standins.bigquery",
     "tests.standins.gcs",
     "tests.standins.registry",
     "tests.prefect_server",

@@ -101,6 +101,17 @@ class HistoryContract:
         assert kept(since=DAY - day, suite="nightly") == [old, backfill, new]
         assert kept(suite="night%") == []
 
+    def test_it_is_read_for_some_ids(self, connect, kept):
+        _, *wanted = kept(result(0), result(1, id=AWKWARD), result(2, id="eval", trial=True))
+        assert connect().read(since=DAY, ids={AWKWARD, "eval", "unknown"}) == wanted
+        assert connect().read(since=DAY, ids=[]) == []
+
+    def test_a_retried_attempt_stands_until_the_next(self, connect, kept):
+        lost, second = result(verdict="error", retry=True), result(1, attempts=2)
+        for again in (False, True):
+            connect().record(lost, retried=True, again=again)
+        assert (kept(), kept(second)) == ([lost], [second])
+
     def test_time_zones_do_not_change_the_order(self, kept):
         tokyo = result(id="z", ended_at=NOON.astimezone(dt.timezone(dt.timedelta(hours=9))))
         assert kept(result(1), tokyo) == [tokyo, result(1)]

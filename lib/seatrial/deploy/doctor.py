@@ -34,7 +34,7 @@ async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[F
     writable = "let the site's credentials write there, or change the site's"
     checks = [
         _guarded("output", asyncio.to_thread(_output, site), f"{writable} output"),
-        _guarded("history", asyncio.to_thread(_history, site), f"{writable} history"),
+        _guarded("history", asyncio.to_thread(_history, site, plans), f"{writable} history"),
         *(
             _guarded(f"secret {name}", _secret(site, name), "check that Prefect answers")
             for name in sorted(secrets)
@@ -82,8 +82,9 @@ def _output(site: Site) -> None:
     storage.remove(probe)
 
 
-def _history(site: Site) -> None:
-    site.open_history().read(since=datetime.now(UTC).date())
+def _history(site: Site, plans: Sequence[Plan]) -> None:
+    for dataset in {None, *(plan.definition.dataset for plan in plans)}:
+        site.open_history(dataset).read(since=datetime.now(UTC).date())
 
 
 async def _secret(site: Site, name: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from prefect import get_run_logger
 
 from seatrial import storage
-from seatrial.engine import hardware
+from seatrial.engine import hardware, recording
 from seatrial.engine.images import image_for
 from seatrial.engine.record import Entry
 from seatrial.engine.run import Run
@@ -127,8 +127,7 @@ async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Resu
     def latest() -> Result:
         return result.model_copy(update={"warnings": (*result.warnings, *run.warnings.get(result.id, ()))})
 
-    history = asyncio.to_thread(lambda: run.site.open_history().record(latest()))
-    await tolerate(run, result.id, "add the result to the history", history)
+    await tolerate(run, result.id, "add the result to the history", recording.record(run, latest()))
     if entry:
         file = f"{entry.workload.output}result.json"
         await tolerate(

@@ -14,6 +14,7 @@ from prefect.states import Completed, Crashed, Failed
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.comebacks import unfinished_subflows
 from seatrial.engine.context import site_for, this_flow
+from seatrial.engine.recording import catch_up
 from seatrial.engine.run import one_line
 from seatrial.engine.schedules import overtaken
 from seatrial.site.block import Site
@@ -40,7 +41,20 @@ async def sweep(site: Site, dry_run: bool) -> Sweep:
     """Trouble on one target does not stop the others."""
     report = Sweep()
     await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
+    await asyncio.to_thread(_add_kept_results, site, dry_run, report)
     return report
+
+
+def _add_kept_results(site: Site, dry_run: bool, report: Sweep) -> None:
+    try:
+        for file, result in catch_up(site, dry_run):
+            if isinstance(result, Exception):
+                report.problems.append(one_line(f"could not add {file} to the history: {result}", 1000))
+            else:
+                why = f"{result.suite}/{result.id}: its result {'would be' if dry_run else 'is now'} in the history"
+                report.removed.append(Removal("output", file.removeprefix(site.output_root), why))
+    except OSError as error:
+        report.problems.append(f"could not list the results that wait for the history: {error}")
 
 
 async def _sweep_target(site: Site, target: str, dry_run: bool, report: Sweep) -> None:
@@ -109,7 +123,10 @@ async def _ends(run_ids: set[str], report: Sweep) -> dict[str, State[Any]]:
 
 @flow(name="seatrial-janitor", persist_result=False)
 async def janitor(site: str | None = None, dry_run: bool = False) -> State[Any]:
-    """Remove the site's workloads that have expired or whose run has ended, and scale idle node pools down."""
+    """Remove the site's workloads that have expired or whose run has ended, and scale idle node pools down.
+
+    It also adds to the history the results that it did not take at the time.
+    """
     flow_run, _ = this_flow()
     if late := await overtaken(flow_run):
         return late

@@ -33,6 +33,7 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
     try:
         site = await site_for(flow_run, parameters.get("site"))
         plan, secrets = await prepare(definition, site, parameters)
+        site.open_history(definition.dataset)  # refuses a bad name before any hardware is taken
         fields = {"owner": definition.owner, "dataset": definition.dataset, "trial": plan.trial}
         run = await open_run(flow_run, site, definition.name, parameters.get("date"), **fields)
     except (BadInput, InfraError) as error:

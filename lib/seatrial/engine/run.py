@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from prefect import get_client
@@ -14,6 +15,7 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.masking import Masker
 from seatrial.engine.record import Record
+from seatrial.history.base import History
 from seatrial.site.block import Site
 from seatrial.spec.result import Progress, Result, Verdict
 from seatrial.spec.targets import Target
@@ -54,6 +56,9 @@ class Run:
     watcher: asyncio.Task[None] | None = None
     cancelled: set[str] = field(default_factory=set)  # tests that a person stopped
     stopped: bool = False  # whether a person stopped the whole run
+    recorded: set[str] = field(default_factory=set)  # attempts that this process gave to the history
+    retries_used: dict[str, int] = field(default_factory=dict)  # by test
+    history_outage: tuple[float, str] = (0, "")  # until when it is not tried, and why
     _backends: dict[str, Backend] = field(default_factory=dict)
     _comes_back: asyncio.Task[bool] | None = None
 
@@ -68,6 +73,10 @@ class Run:
     @property
     def masker(self) -> Masker:
         return Masker(self.secrets.values())
+
+    @cached_property
+    def history(self) -> History:
+        return self.site.open_history(self.dataset)
 
     def backend(self, target: Target) -> Backend:
         """A workload has its own copy of its target, which the site may have moved since."""
@@ -91,6 +100,7 @@ class Run:
             "trial": self.trial,
             "site": self.site.name,
             "target": test.target,
+            "project": getattr(self.site.targets.get(test.target), "project", None),
             "accelerator": test.accelerator,
             "replicas": test.replicas,
             "group": test.group,

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from seatrial.history.base import is_judged, parse
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 
@@ -43,15 +42,14 @@ class SqliteStore:
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
 
-    def record(self, result: Result) -> None:
+    def record(self, result: Result, *, retried: bool = False, again: bool = False) -> None:
         identity = (result.run_id, result.suite, result.id, result.attempts)
-        judged = result.verdict not in ("skipped", "cancelled")
         when = (result.date.isoformat(), result.ended_at.timestamp())
         with self._transaction(write=True) as database:
             if self._is_blank(database):
                 for statement in _CREATE:
                     database.execute(statement)
-            database.execute(_RECORD, (*identity, judged, *when, result.model_dump_json()))
+            database.execute(_RECORD, (*identity, is_judged(result), *when, result.model_dump_json()))
 
     def read(
         self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
@@ -65,13 +63,7 @@ class SqliteStore:
             rows = database.execute(
                 _READ, {"since": since.isoformat(), "suite": suite, "ids": listed}
             ).fetchall()
-        try:
-            return [Result.model_validate_json(text) for (text,) in rows]
-        except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"])) or "JSON"
-            raise BadInput(
-                f"{self._path} holds a result whose {field} this version cannot read; upgrade Seatrial"
-            ) from error
+        return [parse(text, self._path) for (text,) in rows]
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[sqlite3.Connection]:

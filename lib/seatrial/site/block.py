@@ -3,6 +3,7 @@
 import asyncio
 import os
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,11 @@ from seatrial import storage
 from seatrial.backends.base import Backend
 from seatrial.backends.google import Google
 from seatrial.history.base import History
+from seatrial.history.datasets import Datasets
 from seatrial.site.backends import backend_for
 from seatrial.spec.base import Duration
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.stores import SqliteHistory, Store
+from seatrial.spec.stores import SqliteHistory, Store, dataset_name
 from seatrial.spec.targets import Local, Target
 
 if TYPE_CHECKING:
@@ -104,9 +106,22 @@ class Site(Block):
         return credentials
 
     def open_history(self, dataset: str | None = None) -> History:
-        from seatrial.history.sqlite import SqliteStore
+        """It connects when it is used. Without a dataset, it reads all that the site has written."""
+        if dataset is not None:
+            dataset_name(dataset)
+        if (history := self.history).kind == "sqlite":
+            from seatrial.history.sqlite import SqliteStore
 
-        return SqliteStore(Path(self.history.path or storage.home() / "history.db").expanduser())
+            return SqliteStore(Path(history.path or storage.home() / "history.db").expanduser())
+        project, prefix = history.project, history.prefix
+        credentials, endpoint = cache(self._google_credentials), self.endpoints.get("bigquery.googleapis.com")
+
+        def store(name: str) -> History:
+            from seatrial.history.bigquery import BigQueryStore
+
+            return BigQueryStore(project, prefix + name, credentials, endpoint)
+
+        return Datasets(store, history.dataset, dataset, f"{self.output_root}records/datasets/{self.name}/")
 
     async def load_secret(self, name: str) -> str:
         value: object

@@ -61,6 +61,7 @@ class Result(_Stored):
     log: str | None = None  # the stored log to read first
     site: str = ""
     target: str = ""
+    project: str | None = None  # the target's, on Google Cloud
     accelerator: str | None = None
     replicas: int = 1
     image: str | None = None

@@ -1,0 +1,43 @@
+"""A history over several datasets. Notes in the output folder say which suites have chosen their own."""
+
+import datetime as dt
+import glob
+from collections.abc import Callable, Collection
+from pathlib import PurePosixPath
+
+from seatrial import storage
+from seatrial.history.base import History, oldest_first
+from seatrial.spec.errors import InfraError
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.result import Result
+
+
+class Datasets:
+    """Uses the chosen dataset. With none, it writes the site's own, and reads all that the site wrote."""
+
+    def __init__(self, store: Callable[[str], History], own: str, chosen: str | None, notes: str) -> None:
+        self._store, self._own, self._chosen, self._notes = store, own, chosen, notes
+        self._noted: set[str] = set()
+
+    def record(self, result: Result, *, retried: bool = False, again: bool = False) -> None:
+        dataset = self._chosen or self._own
+        self._store(dataset).record(result, retried=retried, again=again)
+        if dataset != self._own and result.suite not in self._noted:
+            note = f"{self._notes}{distinct_slug(result.suite)}/{dataset}"
+            if storage.read(note) is None:
+                storage.write(note, b"\n")
+            self._noted.add(result.suite)
+
+    def read(
+        self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
+    ) -> list[Result]:
+        datasets = {self._chosen} if self._chosen else {self._own, *self._others(suite)}
+        found = [r for name in datasets for r in self._store(name).read(since=since, suite=suite, ids=ids)]
+        return sorted(found, key=oldest_first)
+
+    def _others(self, suite: str | None) -> list[str]:
+        try:
+            notes = storage.find(f"{glob.escape(self._notes)}{distinct_slug(suite) if suite else '*'}/*")
+        except OSError as error:
+            raise InfraError(f"cannot list the history's datasets in {self._notes}: {error}") from error
+        return [name for note in notes if (name := PurePosixPath(note.url).name).replace("_", "a").isalnum()]

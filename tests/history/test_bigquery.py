@@ -1,0 +1,190 @@
+import asyncio
+import datetime as dt
+import math
+import socket
+from uuid import uuid4
+
+import pytest
+from google.cloud.bigquery import Client, SchemaField, Table
+
+from seatrial import BadInput, BigQueryHistory, Site
+from seatrial.history import bigquery as module
+from seatrial.history.bigquery import BigQueryStore
+from seatrial.spec.errors import InfraError
+from seatrial.spec.result import Measurement
+from tests.history.contract import AWKWARD, DAY, NOON, HistoryContract, result
+
+# As xlml's deployment/schema has them.
+XLML = {
+    "job_history": "uuid:STRING timestamp:TIMESTAMP owner:STRING job_name:STRING job_status:INTEGER",
+    "metric_history": "job_uuid:STRING metric_key:STRING metric_value:FLOAT",
+    "metadata_history": "job_uuid:STRING metadata_key:STRING metadata_value:STRING",
+}
+MEASURED = result(
+    accelerator="v4-8",
+    measurements=[
+        Measurement(metric="latency", value=1.5, dimensions={"model": "bert"}),
+        Measurement(metric="latency", value=2.5, dimensions={"model": AWKWARD}),
+        Measurement(metric="memory", value=math.inf, dimensions={"model": "bert"}),
+    ],
+)
+
+
+@pytest.fixture
+def credentials(bigquery):
+    return asyncio.run(bigquery.tokens.credentials())
+
+
+@pytest.fixture
+def connect(bigquery, credentials):
+    return lambda url=bigquery.url: BigQueryStore("sample", bigquery.dataset, lambda: credentials, url)
+
+
+@pytest.fixture
+def client(bigquery, credentials):
+    with Client("sample", credentials, client_options={"api_endpoint": bigquery.url}) as client:
+        yield client
+
+
+@pytest.fixture
+def as_xlml(bigquery, client):
+    """Writes one job as xlml does."""
+    client.create_dataset(bigquery.dataset)
+    tables = [
+        client.create_table(
+            Table(
+                f"sample.{bigquery.dataset}.{name}",
+                [SchemaField(*column.split(":"), mode="REQUIRED") for column in columns.split()],
+            )
+        )
+        for name, columns in XLML.items()
+    ]
+
+    def write(name, metrics, *metadata, status=0, at=NOON):
+        uuid = uuid4().hex
+        job = [(uuid, at.replace(tzinfo=None), "training", name, status)]
+        metadata = [("run_id", f"scheduled__{at.date()}"), ("accelerator", "v4-8"), *metadata]
+        rows = [job, [(uuid, *pair) for pair in metrics.items()], [(uuid, *pair) for pair in metadata]]
+        assert not any(client.insert_rows(table, its) for table, its in zip(tables, rows, strict=True))
+
+    return write
+
+
+def counts(bigquery):
+    return [len(bigquery.rows(table)) for table in XLML]
+
+
+class TestBigQuery(HistoryContract):
+    @pytest.fixture
+    def connect(self, connect):
+        return connect
+
+
+def test_dashboards_see_xlmls_tables_and_a_job_for_each_row(bigquery, connect, client):
+    connect().record(MEASURED)
+    assert bigquery.queries == []
+    for name, columns in XLML.items():
+        table = client.get_table(f"{bigquery.dataset}.{name}")
+        assert " ".join(f"{column.name}:{column.field_type}" for column in table.schema) == columns
+        assert {column.mode for column in table.schema} == {"REQUIRED"}
+        assert (table.time_partitioning.type_, table.time_partitioning.field) == ("MONTH", None)
+    dashboard = f"""SELECT job_name, job_status, metadata_value, metric_key, metric_value
+        FROM {bigquery.dataset}.job_history JOIN {bigquery.dataset}.metric_history m ON m.job_uuid = uuid
+        JOIN {bigquery.dataset}.metadata_history d ON d.job_uuid = uuid AND metadata_key = 'model'"""
+    assert sorted(row.values() for row in client.query_and_wait(dashboard)) == [
+        ("train", 0, "bert", "latency", 1.5),
+        ("train", 0, AWKWARD, "latency", 2.5),
+    ]
+    assert connect().read(since=DAY) == [MEASURED]
+
+
+def test_only_final_results_are_in_xlmls_tables(bigquery, connect):
+    aside = [result(id="retried", verdict="error"), result(1, id="tried", trial=True)]
+    connect().record(aside[0], retried=True)
+    connect().record(aside[1])
+    assert (counts(bigquery), connect().read(since=DAY)) == ([0, 0, 0], aside)
+    for verdict in ("passed", "failed", "error", "skipped", "cancelled"):
+        connect().record(result(id=verdict, verdict=verdict))
+    statuses = {row["job_name"]: int(row["job_status"]) for row in bigquery.rows("job_history")}
+    assert statuses == {"passed": 0, "failed": 1, "error": 2, "skipped": 2, "cancelled": 2}
+
+
+@pytest.mark.parametrize("table", XLML)
+def test_a_write_that_failed_half_way_is_finished_once(bigquery, connect, table):
+    bigquery.forgets_insert_ids = True
+    bigquery.fail(403, "no access", f"{table}/insertAll")
+    with pytest.raises(InfraError, match=r"BigQuery.*no access"):
+        connect().record(MEASURED)
+    assert (connect().read(since=DAY), bigquery.rows("job_history")) == ([], [])
+    connect().record(MEASURED, again=True)
+    connect().record(MEASURED.model_copy(update={"ended_at": NOON + dt.timedelta(hours=1)}), again=True)
+    assert (counts(bigquery), connect().read(since=DAY)) == ([2, 2, 17], [MEASURED])
+
+
+def test_duplicate_rows_are_read_once(bigquery, connect):
+    bigquery.forgets_insert_ids = True
+    connect().record(MEASURED)
+    connect().record(MEASURED)
+    assert (counts(bigquery)[0], connect().read(since=DAY)) == (4, [MEASURED])
+
+
+def test_what_xlml_wrote_is_history(bigquery, connect, as_xlml):
+    later = NOON + dt.timedelta(minutes=1)
+    as_xlml("bench-v4-8", {"latency": 9.0, "junk": 1.0}, ("model", "bert"), status=1)
+    as_xlml("bench-v4-8", {"latency": 1.5}, ("model", "bert"), at=later)
+    as_xlml("bench-v4-8", {"latency": 2.5}, ("model", AWKWARD), ("accelerator", "tpu"), at=later)
+    as_xlml("bench-v4-8", {"latency": 7.0}, at=NOON - dt.timedelta(days=1))
+    tensorboard = [("metric_aggregation_strategy", "MEDIAN"), ("run_name", "new every night")]
+    as_xlml("train", {"loss": 2.0}, ("dag_id", "nightly"), ("num_slices", "2"), *tensorboard, status=1)
+    as_xlml("train", {"loss": 3.0}, ("dag_id", "weekly"))
+    connect().record(result(9))
+    train, bench, ours = connect().read(since=DAY, suite="nightly")
+    assert (train.suite, train.verdict, train.replicas) == ("nightly", "failed", 2)
+    assert (train.metrics, train.owner, train.accelerator) == ({"loss": 2.0}, "training", "v4-8")
+    assert (bench.suite, bench.id, bench.verdict, bench.ended_at) == ("", "bench-v4-8", "passed", later)
+    assert bench.metrics == {"latency{model=bert}": 1.5, f"latency{{accelerator=tpu,model={AWKWARD}}}": 2.5}
+    assert ours == result(9)
+    assert connect().read(since=DAY, suite=AWKWARD, ids=["bench-v4-8", AWKWARD]) == [bench]
+    assert len(bigquery.queries) == 2 and "DROP" not in bigquery.queries[1]["query"]
+
+
+def test_a_query_reads_only_recent_partitions_if_there_are_any(bigquery, connect):
+    connect().record(result())
+    bigquery.partitioned = False
+    assert connect().read(since=DAY) == [result()]
+    bounded, _ = bigquery.queries
+    assert bounded["query"].count("_PARTITIONTIME >= @month") == bounded["query"].count("FROM `") == 3
+    values = {each["name"]: each["parameterValue"].get("value") for each in bounded["queryParameters"]}
+    assert values["month"].startswith("2026-03-01 00:00")
+
+
+def test_a_result_is_sent_in_batches_up_to_a_limit(bigquery, connect, monkeypatch):
+    monkeypatch.setattr(module, "BATCH_ROWS", 5)
+    connect().record(MEASURED)
+    sent = [len(r.json()["rows"]) for r in bigquery.requests if "metadata_history/insertAll" in r.path]
+    assert (sent, counts(bigquery)) == ([5, 5, 5, 2], [2, 2, 17])
+    with pytest.raises(BadInput, match="record fewer metrics"):
+        connect().record(result(texts={"long": "x" * 8_000_000}))
+
+
+def test_rows_that_a_table_refuses_are_an_error(bigquery, connect, client):
+    client.create_dataset(bigquery.dataset)
+    client.create_table(Table(f"sample.{bigquery.dataset}.job_history", [SchemaField("other", "STRING")]))
+    with pytest.raises(InfraError, match="job_history refused rows"):
+        connect().record(result())
+
+
+def test_a_server_that_never_answers_is_given_up(connect, monkeypatch):
+    monkeypatch.setattr(module, "REQUEST_SECONDS", 0.1)
+    monkeypatch.setattr(module, "RETRY_SECONDS", 0.001)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InfraError, match="timed out") as e:
+        connect(f"http://127.0.0.1:{silent.getsockname()[1]}").record(result())
+    assert e.value.retry
+
+
+@pytest.mark.parametrize("name", ["", "project.dataset", "a`; DROP TABLE b", "a\n"])
+def test_a_dataset_needs_a_plain_name(name):
+    with pytest.raises(BadInput, match="not a dataset's name"):
+        BigQueryHistory(project="sample", dataset=name)
+    with pytest.raises(BadInput, match="not a dataset's name"):
+        Site(name="any").open_history(name)
