@@ -85,6 +85,18 @@ class TestPool(OnCluster):
         assert await connect().tidy() == []
         assert [r.json()["nodeCount"] for r in gke.requests if r.method == "POST"] == [2, 0, 2]
 
+    async def test_the_next_workload_is_not_put_on_nodes_that_are_going(self, gke, backend, start, cluster):
+        first = await start("true")
+        gke.slow = True
+        await backend.delete(first.name)
+        second = asyncio.create_task(start("true"))
+        asked = len(gke.requests)
+        await until(lambda: len(gke.requests) > asked, "it to ask about the pool")
+        assert not cluster.list("Job")
+        gke.slow = False
+        gke.finish()
+        assert codes(await story(backend, await second)) == {0: 0}
+
     async def test_a_workload_that_finds_no_node_asks_again(self, gke, backend, start, monkeypatch):
         monkeypatch.setattr(pool, "AGAIN_SECONDS", 0)
         resize, gke.on_resize = gke.on_resize, lambda *_: None

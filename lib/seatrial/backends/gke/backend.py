@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 from pydantic import ValidationError
@@ -42,7 +42,8 @@ class GkeBackend:
 
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
         wanted, *parts = self.render(workload)
-        owner = await self._create(wanted)
+        async with self._pool.steady() if self._pool else nullcontext():
+            owner = await self._create(wanted)
         owner = owner or await self._kube.call("GET", self._kube.path(self._kind, workload.name))
         if "deletionTimestamp" in owner["metadata"]:
             raise InfraError(f"workload {workload.name} is being deleted", "preempted", retry=True)

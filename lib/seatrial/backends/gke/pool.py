@@ -7,7 +7,8 @@ afterwards, and a workload whose pods find no node asks again.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
 from seatrial.backends.gke.access import GKE_API, cluster_path
 from seatrial.backends.gke.api import Json
@@ -27,10 +28,21 @@ class Pool:
         self, cluster: GkeCluster, pool: NodePool, google: Google, needed: Callable[[], Awaitable[bool]]
     ) -> None:
         self._cluster, self._pool, self._google, self._needed = cluster, pool, google, needed
-        self._growing = asyncio.Lock()
+        self._growing, self._deciding = asyncio.Lock(), asyncio.Lock()
+        self._scale_down: Json | None = None
         self._asked_at = self._grown_from = -AGAIN_SECONDS
         self._reminders: list[asyncio.Task[None]] = []
         self._shrinking: set[asyncio.Task[bool]] = set()
+
+    @asynccontextmanager
+    async def steady(self) -> AsyncIterator[None]:
+        """Create a workload inside, so that it does not start on nodes that this process is taking away."""
+        async with self._deciding:
+            if self._scale_down:
+                with suppress(InfraError):  # growing it again meets whatever went wrong
+                    await self._finish(self._scale_down, time.monotonic())
+                self._scale_down = None
+            yield
 
     async def grow(self) -> None:
         wanted_at = time.monotonic()
@@ -66,16 +78,20 @@ class Pool:
 
     async def shrink(self) -> bool:
         began = time.monotonic()
-        while not await self._needed():
-            await stop(self._reminders)
-            if await self._resize(0, began) is not None:
-                if not await self._needed():
-                    return True
+        while True:
+            async with self._deciding:
+                if await self._needed():
+                    return False
+                await stop(self._reminders)
+                if operation := await self._resize(0, began):
+                    self._scale_down = operation
+                    if not await self._needed():
+                        return True
+            if operation:  # another process created a workload meanwhile
                 while await self._needed() and await self._resize(self._pool.size, began) is None:
                     await asyncio.sleep(POLL_SECONDS)
             else:
                 await asyncio.sleep(POLL_SECONDS)
-        return False
 
     async def _resize(self, size: int, began: float) -> Json | None:
         """Gives the operation, or nothing if the cluster is busy with another."""
