@@ -1,21 +1,10 @@
 import json
-import struct
 
 import pytest
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
 
 from seatrial import TensorBoard
 from seatrial.metrics.read import read_source
-
-
-def record(data):
-    length = struct.pack("<Q", len(data))
-    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
-
-
-def event(step=0, time=0, **value):
-    return record(Event(step=step, wall_time=time, summary={"value": [value]}).SerializeToString())
+from tests.metrics.event_files import SCALARS, event, record
 
 
 def write(folder, losses, name="a", time=0):
@@ -87,9 +76,6 @@ def test_any_damaged_byte_is_reported(tmp_path):
     for index in range(len(data)):
         path.write_bytes(data[:index] + bytes([data[index] ^ 0x10]) + data[index + 1 :])
         assert f"{path}, record {1 + index * 2 // len(data)}: its checksum is wrong" in read(tmp_path).problem
-
-
-SCALARS = {"plugin_data": {"plugin_name": "scalars"}}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from seatrial.engine.attempts import uninterrupted
 from seatrial.engine.clocks import Clocks
+from seatrial.engine.early_stop import EarlyStop
 from seatrial.engine.logs import LogKeeper
 from seatrial.engine.narrator import Narrator
 from seatrial.engine.run import Run
@@ -25,6 +26,9 @@ async def follow(run: Run, workload: Workload) -> Outcome:
     heard = datetime.fromtimestamp(logs.last_output, UTC) if logs.last_output else None
     clocks = Clocks(workload.test, workload.created_at, heard)
     narrator = Narrator(workload.test.id)
+    early = EarlyStop(workload, masker)
+    early.stored(logs.urls)
+    stopped = {}
     patience = asyncio.timeout(max(workload.expires_at - datetime.now(UTC), REPLAY_TIME).total_seconds())
     try:
         async with patience, aclosing(run.backend(workload.target).follow(workload, cursors)) as events:
@@ -35,10 +39,12 @@ async def follow(run: Run, workload: Workload) -> Outcome:
                         narrator.waiting(event.reason)
                     case Started():
                         narrator.running()
+                        early.start()
                     case Output():
                         masked = logs.add(event)
                         if event.log.startswith("host-"):
                             narrator.running(masked)
+                            early.heard(masked)
                     case Interrupted():
                         event = replace(event, message=masker.text(event.message))
                     case Tick():
@@ -46,9 +52,14 @@ async def follow(run: Run, workload: Workload) -> Outcome:
                 clocks.see(event)
                 if clocks.over:
                     break
-                if logs.due:
+                # Only on a tick, so that a replay does not stop what has long ended by itself.
+                if isinstance(event, Tick) and early.found and _is_running(clocks.outcome()):
+                    stopped = {"diverged": early.found, "ended_at": event.at}
+                    break
+                if logs.due or early.wants_logs():
                     with suppress(OSError):  # tried again at the next flush, and reported at the end
                         await uninterrupted(asyncio.to_thread(logs.flush))
+                        early.stored(logs.urls)
     except InfraError as error:
         clocks.see(Interrupted(datetime.now(UTC), error.cause, masker.text(str(error)), error.retry))
     except TimeoutError:
@@ -60,5 +71,11 @@ async def follow(run: Run, workload: Workload) -> Outcome:
         # Not awaited, so that the delete is not held up. The interpreter waits for the thread.
         asyncio.get_running_loop().run_in_executor(None, logs.flush)
         raise
+    finally:
+        early.close()
     trouble = await asyncio.to_thread(logs.finish)
-    return clocks.outcome().model_copy(update={"logs": logs.urls, "log_trouble": trouble})
+    return clocks.outcome().model_copy(update={"logs": logs.urls, "log_trouble": trouble} | stopped)
+
+
+def _is_running(outcome: Outcome) -> bool:
+    return len(outcome.exits) < outcome.hosts and not outcome.first_failure

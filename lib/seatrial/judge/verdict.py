@@ -30,6 +30,13 @@ def rule(
     test: Test, outcome: Outcome, readings: Sequence[Reading], checks: Sequence[CheckResult], last_line: str
 ) -> Ruling:
     """`last_line` ends the log of the host that failed first."""
+    if (found := outcome.diverged) and outcome.started_at:
+        ran = outcome.ended_at - outcome.started_at
+        saved = f"saving {spoken(test.timeout - ran)} of its {spoken(test.timeout)} timeout"
+        headline = (
+            f"{found.series} is {found.value} at step {found.step}; stopped after {spoken(ran)}, {saved}"
+        )
+        return Ruling("failed", headline, "numerics", "test")
     if fault := outcome.interrupted:
         return Ruling("error", fault.message, fault.cause, "infra", retry=fault.retry)
     if outcome.expired == "queue_timeout":

@@ -2,21 +2,20 @@
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, BinaryIO
+from typing import Any
 
-import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 
-from seatrial import storage
+from seatrial.metrics import records
 from seatrial.metrics.points import Malformed, Table, quote
+from seatrial.metrics.tail import Tail
 
-MAX_RECORD_BYTES = 256 << 20
-_HEADER = struct.Struct("<QI")
 _HALF, _BFLOAT16, _STRING = 19, 14, 7
 # A tensor's dtype: its layout in `tensor_content`, and the field that is used otherwise.
 _DTYPES = {
@@ -41,27 +40,84 @@ class EventFile:
     texts: dict[str, str] = field(default_factory=dict)
     began: float = math.inf
     ended: float = -math.inf
-    cut_off: bool = False
+    _count: int = 0
+    _plugins: dict[str, str] = field(default_factory=dict)  # a tag's may come with its first value only
+    _held: list[bytes] = field(default_factory=list)  # the start of a record
+    _lacking: int = 0  # bytes, before that is worth another look
+
+    @property
+    def cut_off(self) -> bool:
+        return any(self._held)
+
+    def with_table(self, table: Table) -> "EventFile":
+        return replace(self, table=table)
+
+    def feed(self, chunk: bytes) -> None:
+        """Take the file's next bytes, which may end anywhere."""
+        self._held.append(chunk)
+        self._lacking -= len(chunk)
+        if self._lacking > 0:
+            return
+        data, self._held = b"".join(self._held), []
+        edges = np.array(records.bounds(data))
+        batches = {int(batch.indices[0]): batch for batch in records.batches(data, edges)}
+        parsed = np.ones(len(edges) - 1, bool)
+        for batch in batches.values():
+            parsed[batch.indices[1:]] = False
+        # Each tag's record indices, steps and values: as columns from batches, and one by one.
+        columns: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        singles: dict[str, list[tuple[int, int, float]]] = defaultdict(list)
+        try:
+            for index, start in zip(
+                np.flatnonzero(parsed).tolist(), edges[:-1][parsed].tolist(), strict=True
+            ):
+                event = Event.FromString(records.payload(data, start))
+                if not self._count + index:
+                    self.began = event.wall_time
+                for place, tag, number in self._scalars(event):
+                    self.table[tag, ()]  # refuses too many, and keeps tags in the order of the file
+                    if alike := batches.get(index):
+                        columns[tag].append((alike.indices, alike.steps, alike.columns[place]))
+                    else:
+                        singles[tag].append((index, event.step, number))
+            index, rest = len(parsed), data[edges[-1] :]
+            self._held, self._lacking = [rest], records.size_of(rest) - len(rest)
+        except (Malformed, DecodeError) as error:
+            raise Malformed(f"{self.url}, record {self._count + index + 1}: {error}") from None
+        if len(parsed):
+            self._count += len(parsed)
+            self.ended = Event.FromString(data[edges[-2] + 12 : edges[-1] - 4]).wall_time
+        for tag, points in singles.items():
+            columns[tag].append(tuple(zip(*points, strict=True)))
+        for tag, parts in columns.items():
+            indices, steps, values = map(np.concatenate, zip(*parts, strict=True))
+            order = np.argsort(indices, kind="stable")
+            self.table[tag, ()].steps.frombytes(steps[order].tobytes())
+            self.table[tag, ()].values.frombytes(values[order].tobytes())
+
+    def _scalars(self, event: Any) -> Iterator[tuple[int, str, float]]:
+        """Each with its place in the summary. Text is kept on the way."""
+        for place, value in enumerate(event.summary.value):
+            kind = value.WhichOneof("value")
+            if kind == "simple_value":
+                yield place, value.tag, value.simple_value
+            elif kind == "tensor":
+                tensor, named = value.tensor, value.metadata.plugin_data.plugin_name
+                first = self._plugins.setdefault(value.tag, named)
+                plugin = named or first
+                if plugin == "text" and tensor.dtype == _STRING:
+                    self.texts[value.tag] = b"\n".join(tensor.string_val).decode(errors="replace")
+                elif plugin == "scalars" or (
+                    not plugin and tensor.dtype in _DTYPES and not tensor.tensor_shape.dim
+                ):
+                    yield place, value.tag, _scalar(value.tag, tensor)
 
 
 def read_events(url: str) -> EventFile:
-    found = EventFile(url)
-    plugins: dict[str, str] = {}  # a tag's metadata may come with its first value only
-    count = 0
-    with storage.open_file(url) as file:
-        try:
-            for record in _records(file):
-                event = Event.FromString(record)
-                found.began = found.began if count else event.wall_time
-                found.ended = event.wall_time
-                for value in event.summary.value:
-                    _take(value, event.step, plugins, found)
-                count += 1
-        except EOFError:
-            found.cut_off = True
-        except (Malformed, DecodeError) as error:
-            raise Malformed(f"{url}, record {count + 1}: {error}") from None
-    return found
+    file = EventFile(url)
+    for chunk in Tail(url).chunks():
+        file.feed(chunk)
+    return file
 
 
 def writers(run: list[EventFile]) -> dict[str, Table]:
@@ -75,49 +131,12 @@ def writers(run: list[EventFile]) -> dict[str, Table]:
         holders = [file for file in run if key in file.table]
         at_once = any(later.began < earlier.ended for earlier, later in pairwise(holders))
         for file in holders:
-            points = tables.setdefault(file.url if at_once else "", Table())[key]
+            table = tables.setdefault(file.url if at_once else "", Table())
             written = file.table.pop(key)
-            points.steps += written.steps
-            points.values += written.values
+            if (points := table.setdefault(key, written)) is not written:
+                points.steps += written.steps
+                points.values += written.values
     return tables
-
-
-def _checksum(data: bytes) -> int:
-    crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _records(file: BinaryIO) -> Iterator[bytes]:
-    damaged = "its checksum is wrong, so the file is damaged or is not an event file"
-    while header := file.read(_HEADER.size):
-        if len(header) < _HEADER.size:
-            raise EOFError
-        length, checksum = _HEADER.unpack(header)
-        if checksum != _checksum(header[:8]):
-            raise Malformed(damaged)
-        if length > MAX_RECORD_BYTES:
-            raise Malformed(f"it is over {MAX_RECORD_BYTES >> 20} MiB; write such data to another folder")
-        record, footer = file.read(length), file.read(4)
-        if len(footer) < 4:
-            raise EOFError
-        if int.from_bytes(footer, "little") != _checksum(record):
-            raise Malformed(damaged)
-        yield record
-
-
-def _take(value: Any, step: int, plugins: dict[str, str], found: EventFile) -> None:
-    kind = value.WhichOneof("value")
-    if kind == "simple_value":
-        found.table.add(value.tag, step, value.simple_value)
-    elif kind == "tensor":
-        tensor = value.tensor
-        if named := value.metadata.plugin_data.plugin_name:
-            plugins[value.tag] = named
-        plugin = plugins.get(value.tag)
-        if plugin == "text" and tensor.dtype == _STRING:
-            found.texts[value.tag] = b"\n".join(tensor.string_val).decode(errors="replace")
-        elif plugin == "scalars" or (not plugin and tensor.dtype in _DTYPES and not tensor.tensor_shape.dim):
-            found.table.add(value.tag, step, _scalar(value.tag, tensor))
 
 
 def _scalar(tag: str, tensor: Any) -> float:

@@ -4,7 +4,7 @@ import json
 import math
 import unicodedata
 from collections import Counter
-from typing import Any
+from typing import Any, TextIO
 
 from seatrial.metrics.points import Dimensions, Malformed, Table, as_step, quote
 from seatrial.metrics.text import open_text
@@ -14,16 +14,10 @@ MAX_LINE = 4 << 20
 
 def read_rows(urls: list[str]) -> Table:
     """The files of one writer, in order."""
-    rows = _Rows()
+    rows = Rows()
     for url in urls:
         with open_text(url) as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                try:
-                    # Files that were joined with cat have a BOM in the middle.
-                    if text := line.strip().lstrip("\ufeff"):
-                        rows.add(_parse(text, len(line)))
-                except Malformed as error:
-                    raise Malformed(f"{url}, line {number}: {error}") from None
+            rows.read(file, url)
     return rows.finish()
 
 
@@ -79,14 +73,25 @@ def _pop(row: dict[str, Any], name: str) -> Any:
     return row.pop(keys[0]) if keys else None
 
 
-class _Rows:
+class Rows:
+    """What one writer wrote."""
+
     def __init__(self) -> None:
         self.table = Table()
         self.runs: set[Dimensions] = set()
         self.numbers: set[str] = set()
         self.labels: dict[str, str] = {}  # keys that held something else, with an example
 
-    def add(self, row: dict[str, Any]) -> None:
+    def read(self, file: TextIO, url: str, first_line: int = 1) -> None:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), first_line):
+            try:
+                # Files that were joined with cat have a BOM in the middle.
+                if text := line.strip().lstrip("\ufeff"):
+                    self._add_row(_parse(text, len(line)))
+            except Malformed as error:
+                raise Malformed(f"{url}, line {number}: {error}") from None
+
+    def _add_row(self, row: dict[str, Any]) -> None:
         step = _pop(row, "step")
         if step is not None:
             if (number := _number(step)) is None:

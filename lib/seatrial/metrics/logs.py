@@ -30,19 +30,33 @@ _PUNCTUATION = " \t.,;:|%()[]{}'\""
 
 
 def read_log(url: str, regex: str) -> Table:
-    pattern = _widened(regex)
-    table = Table()
+    matches = Matches(regex)
     with open_text(url) as file:
-        for line, match in _matches(file, pattern):
+        matches.read(file, url)
+    return matches.finish()
+
+
+class Matches:
+    """What one log printed."""
+
+    def __init__(self, regex: str) -> None:
+        self._pattern = _widened(regex)
+        self.table = Table()
+
+    def read(self, file: TextIO, url: str, first_line: int = 1) -> None:
+        names = self._pattern.groupindex
+        for line, match in _matches(file, self._pattern, first_line):
             try:
-                found = {name: _value(match, name) for name in pattern.groupindex if match[name] is not None}
+                found = {name: _value(match, name) for name in names if match[name] is not None}
                 step = as_step(found.pop("step")) if "step" in found else None
                 dimensions = _prefix(match)
                 for name, value in found.items():
-                    table.add(name, step, value, dimensions)
+                    self.table.add(name, step, value, dimensions)
             except Malformed as error:
                 raise Malformed(f"{url}, line {line}: {error}") from None
-    return table.without_needless({dimensions for _, dimensions in table})
+
+    def finish(self) -> Table:
+        return self.table.without_needless({dimensions for _, dimensions in self.table})
 
 
 def _prefix(match: re.Match[str]) -> Dimensions:
@@ -69,8 +83,8 @@ def _widened(regex: str) -> re.Pattern[str]:
         raise Malformed("a metric's group cannot be in a look-behind; move it out of there") from None
 
 
-def _matches(file: TextIO, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.Match[str]]]:
-    line, kept, start = 1, "", 0
+def _matches(file: TextIO, pattern: re.Pattern[str], line: int) -> Iterator[tuple[int, re.Match[str]]]:
+    kept, start = "", 0
     while (piece := file.readline(PIECE)) or kept:
         whole = piece.endswith("\n") or len(piece) < PIECE
         text = _plain(kept + piece.removesuffix("\n"))

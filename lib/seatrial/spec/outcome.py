@@ -10,6 +10,16 @@ from seatrial.spec.events import HostExit, Interrupted
 Clock = Literal["timeout", "queue_timeout", "stall_timeout"]
 
 
+class Divergence(BaseModel):
+    """A checked value that is not finite."""
+
+    model_config = ConfigDict(frozen=True)
+
+    series: str
+    value: str  # NaN, inf or -inf, which JSON has no number for
+    step: int
+
+
 class Outcome(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -19,6 +29,7 @@ class Outcome(BaseModel):
     exits: tuple[HostExit, ...] = ()
     expired: Clock | None = None
     interrupted: Interrupted | None = None
+    diverged: Divergence | None = None  # why it was stopped early
     waiting_for: str | None = None  # the provider's last reason, if it was not running
     logs: dict[str, str] = {}  # a log's name to its stored file
     log_trouble: str | None = None  # why the stored logs are not whole
@@ -37,4 +48,5 @@ class Outcome(BaseModel):
     @property
     def succeeded(self) -> bool:
         clean = {exit.host for exit in self.exits if exit.code == 0 and exit.reason is None}
-        return 0 < self.hosts == len(clean) and not (self.expired or self.interrupted or self.first_failure)
+        cut_short = self.expired or self.interrupted or self.diverged or self.first_failure
+        return 0 < self.hosts == len(clean) and not cut_short

@@ -1,0 +1,195 @@
+"""The records of an event file, and how to decode at once those that differ only in their numbers."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import google_crc32c
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from tensorboardX.proto.event_pb2 import Event
+
+from seatrial.metrics.points import Malformed
+
+MAX_RECORD_BYTES = 256 << 20
+FRAME = 16  # a length and its checksum before the data, and the data's checksum after it
+MIN_BATCH = 8  # protobuf is faster on fewer
+_MAX_LAYOUTS = 8  # tried for each length, so that time stays linear
+_HEADER = struct.Struct("<QI")
+_DELTA = 0xA282EAD8
+_DAMAGED = "its checksum is wrong, so the file is damaged or is not an event file"
+# Protobuf's keys: a field's number, times 8, plus its wire type.
+_TIME, _STEP, _SUMMARY, _SIMPLE, _TENSOR, _CONTENT = 0x09, 0x10, 0x2A, 0x15, 0x42, 0x22
+_FLOATS = {1: (0x2A, 4), 2: (0x32, 8)}  # a dtype's key and size
+
+Indices = NDArray[np.intp]
+Rows = NDArray[np.uint8]
+
+
+@dataclass
+class Batch:
+    """Records that are like their first, but for the time, the step and the values."""
+
+    indices: Indices
+    steps: NDArray[np.int64]
+    columns: list[NDArray[np.float64]]  # one for each value of the summary
+
+
+def bounds(data: bytes) -> list[int]:
+    """Where each whole record starts, and where the last one ends. Nothing is verified yet."""
+    found, at, length_at = [0], 0, struct.Struct("<Q").unpack_from
+    try:
+        while True:
+            at += length_at(data, at)[0] + FRAME
+            found.append(at)
+    except (struct.error, OverflowError):
+        return found[:-1] if at > len(data) else found
+
+
+def size_of(record: bytes) -> int:
+    """With its frame. Given only the start of a header, the header's size."""
+    if len(record) < _HEADER.size:
+        return _HEADER.size
+    length, checksum = _HEADER.unpack_from(record)
+    if checksum != _checksum(record[:8]):
+        raise Malformed(_DAMAGED)
+    if length > MAX_RECORD_BYTES:
+        raise Malformed(f"it is over {MAX_RECORD_BYTES >> 20} MiB; write such data to another folder")
+    return int(length) + FRAME
+
+
+def payload(data: bytes, start: int) -> bytes:
+    end = start + size_of(data[start : start + 12]) - 4
+    if int.from_bytes(data[end : end + 4], "little") != _checksum(inside := data[start + 12 : end]):
+        raise Malformed(_DAMAGED)
+    return inside
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + _DELTA) & 0xFFFFFFFF
+
+
+def batches(data: bytes, edges: Indices) -> Iterator[Batch]:
+    """Of the records that are sound, if the first of each batch is. The rest are left to protobuf."""
+    sizes = np.diff(edges)
+    for indices in _equal(sizes):
+        size = int(sizes[indices[0]])
+        rows = sliding_window_view(np.frombuffer(data, np.uint8), size)[edges[indices]]
+        if not _equally_sound(rows):
+            continue
+        for _ in range(_MAX_LAYOUTS):
+            left = np.ones(len(rows), bool)
+            left[0] = False
+            if layout := _layout(rows[0].tobytes()):
+                for alike in layout.alike(rows):
+                    left[alike] = False
+                    yield layout.decode(indices[alike], rows.take(alike, axis=0))
+            rows, indices = rows[left], indices[left]
+            if len(rows) < MIN_BATCH:
+                break
+
+
+def _equal(keys: NDArray[np.integer]) -> list[Indices]:
+    """Groups of indices, in order. Only 16 bits of a key are sorted, which NumPy does in linear time."""
+    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    edges = np.flatnonzero(np.r_[True, np.diff(keys[order]) != 0, True])
+    return [order[edges[at] : edges[at + 1]] for at in np.flatnonzero(np.diff(edges) >= MIN_BATCH)]
+
+
+def _equally_sound(rows: Rows) -> bool:
+    """Whether every row's checksums are right, provided that the first's are. This unmasks the footers.
+
+    Data followed by its own CRC moves a running CRC on in a way that depends only on its length. So sound
+    rows, end to end, have the CRC of as many copies of one of them, and two calls verify them all.
+    """
+    footers = rows[:, -4:].view("<u4")
+    rotated = footers - np.uint32(_DELTA)
+    footers[:] = rotated << 15 | rotated >> 17
+    first = rows[0].tobytes()
+    return (
+        google_crc32c.value(first[12:-4]) == footers[0, 0]
+        and bool((rows[:, 8:12].view("<u4") == _checksum(first[:8])).all())
+        and google_crc32c.value(rows.tobytes()) == google_crc32c.value(first * len(rows))
+    )
+
+
+@dataclass
+class _Layout:
+    """Where a record's numbers are."""
+
+    time: slice
+    step: slice
+    values: list[slice]
+
+    def alike(self, rows: Rows) -> Iterator[Indices]:
+        size = rows.shape[1]
+        mask = np.full(size, 0xFF, np.uint8)
+        for hole in (self.time, *self.values, slice(-4, None)):
+            mask[hole] = 0
+        mask[self.step] = 0x80
+        fixed = np.zeros((len(rows), -(-size // 8)), np.uint64)
+        np.bitwise_and(rows, mask, out=fixed.view(np.uint8)[:, :size])
+        weights = np.random.default_rng(0).integers(2**63, size=fixed.shape[1], dtype=np.uint64) | 1
+        hashes = fixed @ weights
+        for group in _equal((hashes ^ hashes >> 32) * weights[0] >> 48):
+            same = fixed.take(group, axis=0)
+            if (differs := same != same[len(same) // 2]).any():  # hashes collide
+                group = group[~differs.any(axis=1)]
+            if _layout(rows[group[0]].tobytes()) == self:
+                yield group
+
+    def decode(self, indices: Indices, rows: Rows) -> Batch:
+        steps = np.zeros(len(rows), np.uint64)
+        for place, byte in enumerate(rows[:, self.step].T):
+            steps |= (byte & 0x7F).astype(np.uint64) << 7 * place
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            columns = [rows[:, at].view(f"<f{at.stop - at.start}")[:, 0].astype(float) for at in self.values]
+        return Batch(indices, steps.view(np.int64), columns)
+
+
+def _layout(record: bytes) -> _Layout | None:
+    """None unless it holds only single floats, written just as protobuf would write them."""
+    try:
+        event = Event.FromString(record[12:-4])
+        if not event.summary.value or event.SerializeToString() != record[12:-4]:
+            return None
+        top = dict(_fields(record, slice(12, len(record) - 4)))
+        values = []
+        for value, (_, span) in zip(event.summary.value, _fields(record, top[_SUMMARY]), strict=True):
+            fields = dict(_fields(record, span))
+            if _SIMPLE in fields:
+                values.append(fields[_SIMPLE])
+                continue
+            key, size = _FLOATS[value.tensor.dtype]
+            tensor = dict(_fields(record, fields[_TENSOR]))
+            values.append(at := tensor.get(_CONTENT) or tensor[key])
+            if at.stop - at.start != size:
+                return None
+    except (DecodeError, KeyError, ValueError):
+        return None
+    return _Layout(top.get(_TIME, slice(0)), top.get(_STEP, slice(0)), values)
+
+
+def _fields(data: bytes, span: slice) -> Iterator[tuple[int, slice]]:
+    """Each key of a valid message, and where its content is. A group is a KeyError."""
+    at = span.start
+    while at < span.stop:
+        key, start = _varint(data, at)
+        if key & 7 == 0:
+            at = _varint(data, start)[1]
+        elif key & 7 == 2:
+            length, start = _varint(data, start)
+            at = start + length
+        else:
+            at = start + {1: 8, 5: 4}[key & 7]
+        yield key, slice(start, at)
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while data[at] & 0x80:
+        number, shift, at = number | (data[at] & 0x7F) << shift, shift + 7, at + 1
+    return number | data[at] << shift, at + 1
