@@ -74,10 +74,17 @@ def counts(bigquery):
     return [len(bigquery.rows(table)) for table in XLML]
 
 
+@pytest.mark.slow  # the emulator takes seconds over each test
 class TestBigQuery(HistoryContract):
     @pytest.fixture
     def connect(self, connect):
         return connect
+
+
+class TestQuickly:
+    test_every_field_comes_back = HistoryContract.test_every_field_comes_back
+    test_values_that_are_not_finite_come_back = HistoryContract.test_values_that_are_not_finite_come_back
+    kept = HistoryContract.kept
 
 
 def test_dashboards_see_xlmls_tables_and_a_job_for_each_row(bigquery, connect, client):
@@ -98,6 +105,7 @@ def test_dashboards_see_xlmls_tables_and_a_job_for_each_row(bigquery, connect, c
     assert connect().read(since=DAY) == [MEASURED]
 
 
+@pytest.mark.slow
 def test_only_final_results_are_in_xlmls_tables(bigquery, connect):
     aside = [result(id="retried", verdict="error"), result(1, id="tried", trial=True)]
     connect().record(aside[0], retried=True)
@@ -121,6 +129,7 @@ def test_a_write_that_failed_half_way_is_finished_once(bigquery, connect, table)
     assert (counts(bigquery), connect().read(since=DAY)) == ([2, 2, 17], [MEASURED])
 
 
+@pytest.mark.slow
 def test_duplicate_rows_are_read_once(bigquery, connect):
     bigquery.forgets_insert_ids = True
     connect().record(MEASURED)
@@ -148,6 +157,7 @@ def test_what_xlml_wrote_is_history(bigquery, connect, as_xlml):
     assert len(bigquery.queries) == 2 and "DROP" not in bigquery.queries[1]["query"]
 
 
+@pytest.mark.slow
 def test_a_query_reads_only_recent_partitions_if_there_are_any(bigquery, connect):
     connect().record(result())
     bigquery.partitioned = False
@@ -158,6 +168,7 @@ def test_a_query_reads_only_recent_partitions_if_there_are_any(bigquery, connect
     assert values["month"].startswith("2026-03-01 00:00")
 
 
+@pytest.mark.slow
 def test_a_result_is_sent_in_batches_up_to_a_limit(bigquery, connect, monkeypatch):
     monkeypatch.setattr(module, "BATCH_ROWS", 5)
     connect().record(MEASURED)

@@ -134,7 +134,7 @@ class BigQueryStore:
                 api_timeout=REQUEST_SECONDS,
                 wait_timeout=QUERY_SECONDS,
                 retry=self._retry,
-                job_retry=None,
+                job_retry=self._retry,
             )
             return list(rows)
 
