@@ -3,8 +3,7 @@
 from blocks import prod
 from seatrial import BigQueryHistory, GkeOptions, Site
 
-# Only production scales a node pool, so that a run here cannot take its nodes away.
-AS_A_GUEST = {"options": GkeOptions(priority="low"), "node_pool": None}
+AS_A_GUEST = {"options": GkeOptions(priority="low")}
 # Priority classes come with xpk's queue.
 guests = {name: c.model_copy(update=AS_A_GUEST) for name, c in prod.clusters.items() if c.queue}
 

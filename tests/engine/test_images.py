@@ -66,7 +66,9 @@ files.pipe_file(os.environ["GCS_OUTPUT"] + "metrics/a.jsonl", b'{{"step": 1, "lo
 END
 echo speed: 7"""
     metrics = [JsonLines("metrics/*.jsonl"), LogPattern(r"speed: (?P<speed>\d+)")]
-    night = run_tests(Test(name="t", run=upload, metrics=metrics, checks=[Threshold("loss", at_most=2)]), site=site())
+    night = run_tests(
+        Test(name="t", run=upload, metrics=metrics, checks=[Threshold("loss", at_most=2)]), site=site()
+    )
     result = night.results["t"]
     assert (result.verdict, result.metrics, result.warnings) == ("passed", {"loss": 1.5, "speed": 7}, ())
     assert result.log.startswith("gs://out/put/sample/t-")
@@ -78,7 +80,9 @@ async def test_a_nightly_is_waited_for_and_then_never_moves(site, registry, clus
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig_file))
     cluster.add_nodes("v4-8")
     cluster.add_image(IMAGE)
-    target = f"GkeCluster(project='p', location='l', name='c', in_cluster=True, namespace={cluster.namespace!r})"
+    target = (
+        f"GkeCluster(project='p', location='l', name='c', in_cluster=True, namespace={cluster.namespace!r})"
+    )
     today, news = datetime.now(UTC).date(), []
     first = Test(name="first", run="true", target="gke", accelerator="v4-8", image=f"{IMAGE}:{{date}}")
     shaky = first.replace(name="shaky", run=f"! mkdir {tmp_path}/mark || exit 1", after=[first])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from seatrial import BadInput, Golden, JsonLines, SameAs
+from seatrial import BadInput, Golden, JsonLines, NoRegression, SameAs
 from seatrial.judge.checks import References, check_all
 from seatrial.metrics.curve_files import read_curves, write_curves
 from seatrial.spec.series import Reading, Series
@@ -56,6 +56,13 @@ def test_same_as_reduced_and_without_the_others_values():
     assert not judged([curve(90, 1, 2, 3)], [curve(0, 2.6)], check)[0]
     for reference in ([], [curve(0)], [curve(0, np.inf)], "pinned did not run"):
         assert not judged([curve(1, 1)], reference, check)[0]
+
+
+def test_no_regression_sees_a_nan_that_the_last_value_hides():
+    [result] = check_all(
+        [NoRegression("loss", better="lower")], [Reading(JsonLines("m"), "m", [curve(1, np.nan, 1)])]
+    )
+    assert (result.passed, result.message) == (False, "loss is NaN at step 1; it must be finite")
 
 
 FORMAT_1 = """{"format": 1, "curves": [

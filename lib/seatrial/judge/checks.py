@@ -42,6 +42,8 @@ def _check(check: Check, readings: Sequence[Reading], references: References) ->
     if isinstance(check, Threshold):
         return _thresholds(check, picked)
     if isinstance(check, NoRegression):
+        if diverged := next(filter(None, (_diverged(check, reading) for reading in readings)), None):
+            return diverged
         return check_regression(check, measure(readings), references.past)
     curves = references.curves[check.reference]
     if isinstance(curves, str):
@@ -51,6 +53,17 @@ def _check(check: Check, readings: Sequence[Reading], references: References) ->
             check, False, f"{check.metric} cannot be compared: the {check.reference} has no such curve"
         )
     return compare(check, picked, reference)
+
+
+def _diverged(check: NoRegression, reading: Reading) -> CheckResult | None:
+    """The one number that is recorded may hide it."""
+    for whole in reading.series:
+        series = whole.without_first(reading.source.skip_first)
+        if series.is_picked_by(check) and (index := series.first_not_finite()) is not None:
+            value = float(series.values[index])
+            found = f"{series.label} is {'NaN' if math.isnan(value) else value} at step {series.steps[index]}"
+            return _result(check, False, f"{found}; it must be finite", value)
+    return None
 
 
 def _thresholds(check: Threshold, picked: Sequence[Series]) -> CheckResult:

@@ -248,7 +248,9 @@ class Pod:
             raise Missing(f'serviceaccounts "{account}" not found')
         token, namespace = reply["status"]["token"], agent.api.namespace
         files = {"token": token, "namespace": namespace, "ca.crt": agent.plane.ca_file.read_text()}
-        files["kubeconfig"] = json.dumps(agent.plane.kubeconfig(agent.settings.url_for_pods, token, namespace))
+        files["kubeconfig"] = json.dumps(
+            agent.plane.kubeconfig(agent.settings.url_for_pods, token, namespace)
+        )
         if not folder.exists():
             folder.mkdir()
             for name, text in files.items():
