@@ -10,7 +10,10 @@ from prefect import flow
 from seatrial import JsonLines, LogPattern, TensorBoard, Test, Threshold, provision, run_test, run_workload
 from seatrial.engine import early_stop, judging
 from seatrial.engine.logs import LogKeeper
+from seatrial.engine.masking import Masker
 from seatrial.metrics.follow import Follower
+from seatrial.spec.regression import NoRegression
+from tests.backends.contract import until
 from tests.backends.gke.on_cluster import IMAGE, target_on
 from tests.engine.running import processes_of, run_tests
 from tests.helpers import workload_of
@@ -60,10 +63,10 @@ def test_what_would_pass_is_left_alone(prefect, tmp_path, monkeypatch):
     look, looks = early_stop.EarlyStop._look, tmp_path / "looks"
     looks.mkdir()
 
-    def counted(self, follower, logs):
+    def counted(self, *arguments):
         with (looks / self._workload.test.name).open("a") as file:
             file.write("\n")
-        return look(self, follower, logs)
+        return look(self, *arguments)
 
     monkeypatch.setattr(early_stop.EarlyStop, "_look", counted)
 
@@ -83,10 +86,45 @@ def test_what_would_pass_is_left_alone(prefect, tmp_path, monkeypatch):
     assert not (looks / "unchecked").exists()
 
 
-def test_a_sidecars_log_is_not_followed(tmp_path):
-    early = early_stop.EarlyStop(workload_of(checked("t", "true"), tmp_path), None)
-    early.stored({"host-0": "a", "side-proxy": "b"})
-    assert early._logs == {"host-0": "a"}
+async def found_in(logs, folder, test=None, then=lambda early: None):
+    """What one look finds in logs that were stored before a re-attach."""
+    for name, text in logs.items():
+        (folder / name).write_text(text)
+    workload = workload_of(test or checked("t", "true"), folder)
+    early = early_stop.EarlyStop(workload, Masker([]), {name: str(folder / name) for name in logs})
+    look, looks = early._look, []
+    early._look = lambda *arguments: looks.append(look(*arguments)) or looks[-1]
+    then(early)
+    early.start()
+    await until(lambda: looks, "a look")
+    early.close()
+    return looks[0][0] and looks[0][0].series
+
+
+async def test_only_each_hosts_present_log_is_followed(tmp_path):
+    good, bad = "step 1 loss 1\n", "step 1 loss nan\n"
+    assert await found_in({"host-00-a": good, "host-01-b": bad}, tmp_path) == "loss{log=host-1}"
+    assert not await found_in({"host-0": good, "side-proxy": bad}, tmp_path)
+    assert not await found_in({"host-0-lost": bad}, tmp_path, then=lambda early: early.waiting())
+    both = {"host-0-a": bad, "host-0-b": good}
+    assert not await found_in(both, tmp_path)
+    assert not await found_in(both, tmp_path, then=lambda early: early.heard("host-0-b", b"."))
+    assert await found_in(both, tmp_path, then=lambda early: early.heard("host-0-a", b".")) == "loss"
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ({"reduce": "mean"}, "loss"),
+        ({"reduce": "last"}, None),
+        ({"reduce": "mean", "skip_first": 1}, None),
+        ({"reduce": "mean", "exclude": ["loss"]}, None),
+    ],
+)
+async def test_no_regression_stops_it_only_if_the_recorded_value_is_lost(tmp_path, source, found):
+    metrics, checks = [LogPattern(PATTERN[0].regex, **source)], [NoRegression("loss", better="lower")]
+    test = Test(name="t", run="true", metrics=metrics, checks=checks)
+    assert await found_in({"host-0": "step 1 loss nan\n"}, tmp_path, test) == found
 
 
 def test_trouble_in_it_changes_no_verdict(prefect, tmp_path, monkeypatch):

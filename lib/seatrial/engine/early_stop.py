@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,12 @@ from prefect import get_run_logger
 from seatrial import storage
 from seatrial.engine.masking import Masker
 from seatrial.engine.run import one_line
+from seatrial.judge.measure import measure
 from seatrial.metrics.follow import Follower
+from seatrial.spec.checks import Check
 from seatrial.spec.outcome import Divergence
+from seatrial.spec.regression import NoRegression
+from seatrial.spec.series import Reading, Series
 from seatrial.spec.sources import FileSource, LogPattern, Source
 from seatrial.spec.workload import Workload
 
@@ -26,15 +31,18 @@ _THREADS = ThreadPoolExecutor(8, "early-stop")
 
 
 class EarlyStop:
-    """Works in the background between `start` and `close`. No method blocks or raises."""
+    """Works in the background between `start` and `close`. No method blocks."""
 
-    def __init__(self, workload: Workload, masker: Masker) -> None:
+    def __init__(self, workload: Workload, masker: Masker, stored: Mapping[str, str]) -> None:
         self._workload, self._masker = workload, masker
         self._sources = workload.sources if workload.test.checks else []
         self._reads_logs = any(isinstance(source, LogPattern) for source in self._sources)
         self._tasks: list[asyncio.Task[None]] = []
-        self._logs: dict[str, str] = {}
-        self._flushes = 0
+        self._stored, self._flushes = stored, 1
+        # Each host's present log. Of several from before a re-attach, it is the next to be heard from.
+        hosts = {log: _host(log) for log in stored if log.startswith("host-")}
+        count = Counter(hosts.values())
+        self._logs = {host: log for log, host in hosts.items() if count[host] == 1}
         self._suspect = False
         self._next_hurry = 0.0
         self.found: Divergence | None = None
@@ -43,11 +51,19 @@ class EarlyStop:
         self._tasks = self._tasks or [asyncio.create_task(self._watch(each)) for each in self._sources]
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        while self._tasks:
+            self._tasks.pop().cancel()
 
-    def heard(self, output: bytes) -> None:
-        self._suspect = self._suspect or (self._reads_logs and bool(_SUSPECT.search(output.lower())))
+    def waiting(self) -> None:
+        """The logs of a start that was lost are not judged."""
+        self.close()
+        self._logs, self.found = {}, None
+
+    def heard(self, log: str, output: bytes) -> None:
+        """From a host."""
+        if self._reads_logs:
+            self._logs[_host(log)] = log
+            self._suspect = self._suspect or bool(_SUSPECT.search(output.lower()))
 
     def wants_logs(self) -> bool:
         """Patterns are matched in the stored logs, as in judging, so a suspect line is stored early."""
@@ -57,7 +73,7 @@ class EarlyStop:
         return True
 
     def stored(self, logs: Mapping[str, str]) -> None:
-        self._logs = {name: url for name, url in logs.items() if name.startswith("host-")}
+        self._stored = logs
         self._flushes += 1
         self._suspect = False
 
@@ -73,9 +89,12 @@ class EarlyStop:
                 await asyncio.sleep(max(pause, rest))
                 if path or seen < self._flushes:
                     flushes = self._flushes
+                    logs = {
+                        host: self._stored[log] for host, log in self._logs.items() if log in self._stored
+                    }
                     try:
-                        rest = await loop.run_in_executor(_THREADS, self._look, follower, self._logs)
-                        seen = flushes
+                        found, rest = await loop.run_in_executor(_THREADS, self._look, source, follower, logs)
+                        self.found, seen = self.found or found, flushes
                     except OSError:
                         rest = min(2 * max(pause, rest), MAX_SECONDS)
         except Exception as error:
@@ -84,19 +103,34 @@ class EarlyStop:
         finally:
             follower.closed = True
 
-    def _look(self, follower: Follower, logs: Mapping[str, str]) -> float:
-        """Gives the seconds to rest."""
+    def _look(
+        self, source: Source, follower: Follower, logs: Mapping[str, str]
+    ) -> tuple[Divergence | None, float]:
+        """With the seconds to rest."""
         began = time.thread_time()
         if not follower.advance(logs):
-            return min(REST * (time.thread_time() - began), MAX_SECONDS)
+            return None, min(REST * (time.thread_time() - began), MAX_SECONDS)
         for check in self._workload.test.checks:
-            for series in follower.series(check.metric, getattr(check, "skip_first", 0)):
-                index = series.first_not_finite()
-                if index is not None and check.where.items() <= series.dimensions.items():
-                    self.found = Divergence(
-                        series=self._masker.text(series.label),
-                        value=str(series.values[index]).replace("nan", "NaN"),
-                        step=int(series.steps[index]),
-                    )
-                    return 0
-        return 0
+            skip_first = (source if isinstance(check, NoRegression) else check).skip_first
+            for series in follower.series(check.metric, skip_first):
+                if (index := series.first_not_finite()) is not None and _dooms(series, check, source):
+                    label, step = self._masker.text(series.label), int(series.steps[index])
+                    value = str(series.values[index]).replace("nan", "NaN")
+                    return Divergence(series=label, value=value, step=step), 0
+        return None, 0
+
+
+def _dooms(series: Series, check: Check, source: Source) -> bool:
+    """Whether a value of it that is not finite fails the check, whatever comes later."""
+    if not series.is_picked_by(check):
+        return False
+    if not isinstance(check, NoRegression):
+        return True
+    # It sees only what is recorded, and a last value may yet recover.
+    already_skipped = source.model_copy(update={"skip_first": 0})
+    return source.reduce != "last" and bool(measure([Reading(already_skipped, "", [series])]))
+
+
+def _host(log: str) -> str:
+    """As judging names it: host-03-1a2b3c4d is host-3."""
+    return f"host-{log.split('-')[1].lstrip('0') or 0}"

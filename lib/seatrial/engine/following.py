@@ -26,8 +26,7 @@ async def follow(run: Run, workload: Workload) -> Outcome:
     heard = datetime.fromtimestamp(logs.last_output, UTC) if logs.last_output else None
     clocks = Clocks(workload.test, workload.created_at, heard)
     narrator = Narrator(workload.test.id)
-    early = EarlyStop(workload, masker)
-    early.stored(logs.urls)
+    early = EarlyStop(workload, masker, logs.urls)
     stopped = {}
     patience = asyncio.timeout(max(workload.expires_at - datetime.now(UTC), REPLAY_TIME).total_seconds())
     try:
@@ -37,6 +36,7 @@ async def follow(run: Run, workload: Workload) -> Outcome:
                     case Waiting():
                         event = replace(event, reason=masker.text(event.reason))
                         narrator.waiting(event.reason)
+                        early.waiting()
                     case Started():
                         narrator.running()
                         early.start()
@@ -44,7 +44,7 @@ async def follow(run: Run, workload: Workload) -> Outcome:
                         masked = logs.add(event)
                         if event.log.startswith("host-"):
                             narrator.running(masked)
-                            early.heard(masked)
+                            early.heard(event.log, masked)
                     case Interrupted():
                         event = replace(event, message=masker.text(event.message))
                     case Tick():

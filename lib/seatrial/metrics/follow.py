@@ -35,7 +35,9 @@ class Follower:
         """Says whether there may be news. Can be called again after an OSError, but not after Malformed."""
         if isinstance(self._source, LogPattern):
             for name, url in logs.items():
-                self._take_lines(url, self._writers.setdefault(name, Matches(self._source.regex)))
+                if name not in self._writers or url not in self._tails:  # a host that was replaced
+                    self._writers[name] = Matches(self._source.regex)
+                self._take_lines(url, self._writers[name])
             return bool(logs)
         _, files = files_of(self._source, self._output, self._since)
         changed = [file for file in files if self._read.get(file.url) != file]
