@@ -124,6 +124,7 @@ def test_mistakes_that_would_show_only_later():
 
 
 def test_bad_parameters():
+    assert "not a dataset" in problems(chain, {"dataset": "project.data"})[0]
     assert "these tests have: a, b" in problems(chain, image="c")[0]
     assert "valid integer" in problems(chain, steps="many")[0]
     assert "did you mean 'steps'?" in problems(chain, step="1")[0]

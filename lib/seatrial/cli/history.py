@@ -120,6 +120,9 @@ def read_history(site: "Site", dataset: str | None, suite: str | None, days: int
     with output.stdout_reserved():
         store = site.open_history(dataset)
     results = store.read(since=_ago(days), suite=suite)
+    if suite:  # xlml's rows that name no suite belong to it by id
+        ids = {result.id for result in results if result.suite}
+        results = [result for result in results if result.id in ids]
     if suite and not results and (known := {result.suite for result in store.read(since=_ago(days))}):
         raise BadInput(f"suite {suite!r} has no results in the last {days} days; {suggest(suite, known)}")
     return results

@@ -12,6 +12,8 @@ from seatrial.spec.errors import BadInput, InfraError
 def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: options.Json = False) -> int:
     """Remove workloads that have expired or whose run has ended, and scale idle node pools down.
 
+    It also adds to the history the results that were kept during an outage.
+
     Parameters
     ----------
     dry_run

@@ -19,6 +19,7 @@ from seatrial.metrics.curve_files import read_curves
 from seatrial.site.block import Site
 from seatrial.spec.checks import Golden
 from seatrial.spec.errors import BadInput, suggest
+from seatrial.spec.stores import dataset_name
 from seatrial.spec.test import Test
 from seatrial.spec.workload import PLACEHOLDER
 
@@ -30,6 +31,11 @@ def in_settings(suite: Definition) -> Iterator[str]:
         isinstance(suite.max_parallel, int) and suite.max_parallel > 0
     ):
         yield f"max_parallel is {suite.max_parallel!r}; make it 1 or more, or leave it out"
+    if suite.dataset is not None:
+        try:
+            dataset_name(suite.dataset)
+        except BadInput as error:
+            yield str(error)
     if suite.cron is not None:
         try:
             if len(str(suite.cron).split()) != 5:

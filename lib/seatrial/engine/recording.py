@@ -29,19 +29,10 @@ class Kept(BaseModel):
 
 
 async def record(run: Run, result: Result) -> None:
-    kept = Kept(result=result, dataset=run.dataset, retried=_will_be_retried(run, result))
+    kept = Kept(result=result, dataset=run.dataset, retried=run.will_retry(result))
     again = run.flow_run.run_count > 1 or identity(result) in run.recorded
     run.recorded.add(identity(result))
     await asyncio.to_thread(_record, run, kept, again)
-
-
-def _will_be_retried(run: Run, result: Result) -> bool:
-    """As `run_test` decides. A flow that calls the tasks itself has no automatic retries."""
-    used = run.retries_used.pop(result.id, 0)
-    in_subflow = any(id == result.id for id, _ in run.subflows.values())
-    if retried := in_subflow and result.verdict == "error" and result.retry and used < run.site.retries:
-        run.retries_used[result.id] = used + 1
-    return retried
 
 
 def _record(run: Run, kept: Kept, again: bool) -> None:

@@ -57,7 +57,7 @@ class Run:
     cancelled: set[str] = field(default_factory=set)  # tests that a person stopped
     stopped: bool = False  # whether a person stopped the whole run
     recorded: set[str] = field(default_factory=set)  # attempts that this process gave to the history
-    retries_used: dict[str, int] = field(default_factory=dict)  # by test
+    retries_left: dict[str, int] = field(default_factory=dict)  # for each test that `run_test` has in hand
     history_outage: tuple[float, str] = (0, "")  # until when it is not tried, and why
     _backends: dict[str, Backend] = field(default_factory=dict)
     _comes_back: asyncio.Task[bool] | None = None
@@ -109,6 +109,9 @@ class Run:
             "ended_at": dt.datetime.now(dt.UTC),
         }
         return Result(verdict=verdict, headline=one_line(self.masker.text(headline)), **labels | fields)
+
+    def will_retry(self, result: Result) -> bool:
+        return result.verdict == "error" and result.retry and self.retries_left.get(result.id, 0) > 0
 
     async def comes_back(self) -> bool:
         """Whether this process is being ended only to be started again, as when its pod is evicted."""

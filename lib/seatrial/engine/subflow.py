@@ -78,12 +78,11 @@ async def _settle(run: Run, test: Test) -> Result:
     if not under_way and (other := await still_live(run, test)):
         headline = f"its run of {other.date} is still live, as {other.name}"
         return await _without_attempt(run, test, verdict="skipped", headline=headline)
-    result = await _attempt(run, test)
-    for _ in range(run.site.retries):
-        if not (result.verdict == "error" and result.retry):
-            break
+    run.retries_left[test.id] = run.site.retries
+    while run.will_retry(result := await _attempt(run, test)):
+        run.retries_left[test.id] -= 1
         get_run_logger().warning("Trying again, since attempt %d ended: %s", result.attempts, result.headline)
-        result = await _attempt(run, test)
+    del run.retries_left[test.id]
     return result
 
 

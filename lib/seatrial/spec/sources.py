@@ -11,7 +11,7 @@ Reduce = Literal["last", "mean", "median", "min", "max"]
 
 
 class _Source(Spec):
-    # These four shape what is recorded. Checks see every value of every metric.
+    # These four shape what is recorded. Only NoRegression goes by that; other checks see every value.
     reduce: Reduce = "last"
     skip_first: int = Field(default=0, ge=0)
     include: Annotated[tuple[str, ...], Listed] = ()  # globs over metric names; none means all

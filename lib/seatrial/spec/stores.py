@@ -28,4 +28,4 @@ class BigQueryHistory(Spec):
     prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_]{0,100}$")  # of every dataset, a suite's too
 
 
-Store = SqliteHistory | BigQueryHistory
+Store = Annotated[SqliteHistory | BigQueryHistory, Field(discriminator="kind")]
