@@ -106,7 +106,7 @@ async def test_only_each_hosts_present_log_is_followed(tmp_path):
     assert await found_in({"host-00-a": good, "host-01-b": bad}, tmp_path) == "loss{log=host-1}"
     assert not await found_in({"host-0": good, "side-proxy": bad}, tmp_path)
     assert not await found_in({"host-0-lost": bad}, tmp_path, then=lambda early: early.waiting())
-    both = {"host-0-a": bad, "host-0-b": good}
+    both = {"host-0-b": good, "host-0-a": bad}
     assert not await found_in(both, tmp_path)
     assert not await found_in(both, tmp_path, then=lambda early: early.heard("host-0-b", b"."))
     assert await found_in(both, tmp_path, then=lambda early: early.heard("host-0-a", b".")) == "loss"
