@@ -62,8 +62,8 @@ def test_only_the_run_that_learns_and_shows_it_passes(tmp_path):
     assert good["verdict"] == "passed", good["headline"]
     assert good["metrics"]["learning/loss"] == pytest.approx(good["metrics"]["loss"], abs=0.001)
 
-    assert diverging["verdict"] == "failed"
-    assert any("NaN loss" in log.read_text() for log in Path(diverging["output"]).rglob("*.log"))
+    assert (diverging["verdict"], diverging["cause"]) == ("failed", "numerics")
+    assert "NaN at step 2" in diverging["headline"]
 
     assert silent["verdict"] == "failed"
     assert json.loads(Path(silent["output"], "result.json").read_text())["exit_code"] == 0

@@ -112,19 +112,11 @@ async def test_only_each_hosts_present_log_is_followed(tmp_path):
     assert await found_in(both, tmp_path, then=lambda early: early.heard("host-0-a", b".")) == "loss"
 
 
-@pytest.mark.parametrize(
-    ("source", "found"),
-    [
-        ({"reduce": "mean"}, "loss"),
-        ({"reduce": "last"}, None),
-        ({"reduce": "mean", "skip_first": 1}, None),
-        ({"reduce": "mean", "exclude": ["loss"]}, None),
-    ],
-)
-async def test_no_regression_stops_it_only_if_the_recorded_value_is_lost(tmp_path, source, found):
+@pytest.mark.parametrize(("source", "stops"), [({}, True), ({"skip_first": 1}, False)])
+async def test_no_regression_goes_by_its_sources_warm_up(tmp_path, source, stops):
     metrics, checks = [LogPattern(PATTERN[0].regex, **source)], [NoRegression("loss", better="lower")]
     test = Test(name="t", run="true", metrics=metrics, checks=checks)
-    assert await found_in({"host-0": "step 1 loss nan\n"}, tmp_path, test) == found
+    assert bool(await found_in({"host-0": "step 1 loss nan\n"}, tmp_path, test)) == stops
 
 
 def test_trouble_in_it_changes_no_verdict(prefect, tmp_path, monkeypatch):

@@ -12,12 +12,9 @@ from prefect import get_run_logger
 from seatrial import storage
 from seatrial.engine.masking import Masker
 from seatrial.engine.run import one_line
-from seatrial.judge.measure import measure
 from seatrial.metrics.follow import Follower
-from seatrial.spec.checks import Check
 from seatrial.spec.outcome import Divergence
 from seatrial.spec.regression import NoRegression
-from seatrial.spec.series import Reading, Series
 from seatrial.spec.sources import FileSource, LogPattern, Source
 from seatrial.spec.workload import Workload
 
@@ -113,22 +110,11 @@ class EarlyStop:
         for check in self._workload.test.checks:
             skip_first = (source if isinstance(check, NoRegression) else check).skip_first
             for series in follower.series(check.metric, skip_first):
-                if (index := series.first_not_finite()) is not None and _dooms(series, check, source):
+                if (index := series.first_not_finite()) is not None and series.is_picked_by(check):
                     label, step = self._masker.text(series.label), int(series.steps[index])
                     value = str(series.values[index]).replace("nan", "NaN")
                     return Divergence(series=label, value=value, step=step), 0
         return None, 0
-
-
-def _dooms(series: Series, check: Check, source: Source) -> bool:
-    """Whether a value of it that is not finite fails the check, whatever comes later."""
-    if not series.is_picked_by(check):
-        return False
-    if not isinstance(check, NoRegression):
-        return True
-    # It sees only what is recorded, and a last value may yet recover.
-    already_skipped = source.model_copy(update={"skip_first": 0})
-    return source.reduce != "last" and bool(measure([Reading(already_skipped, "", [series])]))
 
 
 def _host(log: str) -> str:
