@@ -111,10 +111,7 @@ def test_dev_runs_the_same_tests_apart_from_production(plans):
     assert not dev.site.production
     assert dev.site.output != prod.site.output
     clusters = [target for target in dev.site.targets.values() if target.kind == "gke"]
-    assert {(c.jobset, c.options.priority, c.node_pool) for c in clusters} == {
-        (True, "low", None),
-        (False, None, None),
-    }
+    assert {(c.jobset, c.options.priority) for c in clusters} == {(True, "low"), (False, None)}
 
 
 def test_the_llama2_paths_touch_only_their_own_tests(plans):

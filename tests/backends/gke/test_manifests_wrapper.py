@@ -11,6 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from seatrial import GkeOptions
 from seatrial.backends.gke.manifests import host_count, hosts_of, labels, render
 from tests.backends.gke.test_manifests import jobs, workload
 from tests.helpers import wait_for
@@ -140,7 +141,7 @@ def test_the_longest_name_and_awkward_text_on_a_cluster(cluster, pathways):
     cluster.add_nodes("v5p-8")
     cluster.add_nodes("n2-standard-64-1", pool="cpu-np")
     cluster.add_image("image")
-    fields = {"name": "Long_Name" * 8, "env": {"VALUE": AWKWARD}, "options": {"pathways": pathways}}
+    fields = {"name": "Long_Name" * 8, "env": {"VALUE": AWKWARD}, "options": GkeOptions(pathways=pathways)}
     script = f'printf %s {shlex.quote(AWKWARD)} "$VALUE"'
     made = workload("v5p-8", {"namespace": cluster.namespace}, run=script, **fields)
     cluster.create(*render(made.model_copy(update={"attempt": 999})))

@@ -24,6 +24,9 @@ PUBLISHED = Path(__file__).parents[4] / "shared" / "data" / "crds"
 CRDS = {"JobSet": "jobset.yaml", "Workload": "kueue-workload.yaml"}
 CRDS |= dict.fromkeys(["LocalQueue", "ClusterQueue", "GKENetworkParamSet"])
 PRIORITIES = {"very-low": 100, "low": 250, "medium": 500, "high": 750, "very-high": 1000}
+AS_CLIENT = (
+    "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=500"
+)
 
 
 class ControlPlane:
@@ -63,11 +66,9 @@ class ControlPlane:
         self.start_api_server()
         self.install()
         (self.folder / "kubeconfig").write_text(json.dumps(self.kubeconfig(self.url, self.token, "default")))
-        common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"
-        common += " --kube-api-qps=500 --kube-api-burst=500"
         controllers = "job,garbagecollector,ttl-after-finished,serviceaccount,namespace,podgc"
-        self.spawn("kube-controller-manager", common, f"--controllers={controllers}")
-        self.spawn("kube-scheduler", common)
+        self.spawn("kube-controller-manager", AS_CLIENT, f"--controllers={controllers}")
+        self.spawn("kube-scheduler", AS_CLIENT)
 
     def start_api_server(self):
         self.spawn(
@@ -89,9 +90,12 @@ class ControlPlane:
             return self.api.get(path).is_success
 
     def restart_api_server(self):
+        # The scheduler's watch on nodes may be slow to come back, and it would use those of an earlier test.
+        self.end("kube-scheduler")
         self.end("kube-apiserver")
         self.start_api_server()
         self.wait_for_crds()
+        self.spawn("kube-scheduler", AS_CLIENT)
 
     def install(self):
         for kind, file in CRDS.items():
