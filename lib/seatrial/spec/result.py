@@ -68,6 +68,16 @@ class Result(_Stored):
     group: str | None = None
     owner: str | None = None
     dimensions: dict[str, str] = {}
+    team: str | None = None
+    quarantine: str | None = None  # the reason, if it was in quarantine that night
+    excerpt: str = ""  # the log around the failure
+    link: str | None = None  # to its run in Prefect's UI
+    after: tuple[str, ...] = ()  # the tests that came before it in its chain
+    lost_seconds: float = 0  # for which this run's earlier attempts ran
+    definition: str | None = None  # a fingerprint of the test as it was written
+    placement: str | None = None  # a fingerprint of its target
+    code_version: str | None = None  # of the suite's file and of Seatrial
+    changes: tuple[str, ...] = ()  # of a failure: what is different since the last pass, in words
 
     @property
     def passed(self) -> bool:
