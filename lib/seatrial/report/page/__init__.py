@@ -1,0 +1,1 @@
+"""The morning's report: one HTML page that needs nothing else."""
