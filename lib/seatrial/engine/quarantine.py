@@ -1,0 +1,112 @@
+"""Tests that run and are recorded, but do not turn their suite red. These calls block."""
+
+import datetime as dt
+import glob
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from seatrial import storage
+from seatrial.judge import health
+from seatrial.judge.regression import nightly
+from seatrial.site.block import Site
+from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.result import Result
+
+
+class Quarantine(BaseModel):
+    """This is a stored format. Each has its own file, so two people never undo each other's change."""
+
+    suite: str
+    glob: str
+    reason: str = Field(min_length=1)
+    until: dt.date  # the last night that it covers
+
+    def matches(self, test_id: str) -> bool:
+        return test_id == self.glob or fnmatchcase(test_id, self.glob)
+
+
+@dataclass(frozen=True)
+class Advice:
+    kind: Literal["expired", "release", "flaky"]
+    suite: str
+    id: str  # a test's, or the glob of a quarantine that has expired
+    message: str
+
+
+def read(site: Site, suite: str | None = None) -> list[Quarantine]:
+    """Those that have expired too."""
+    folder = _folder(site)
+    pattern = f"{glob.escape(folder)}{distinct_slug(suite, 100) if suite else '*'}/*.json"
+    try:
+        files = [(file.url, storage.read(file.url)) for file in storage.find(pattern)]
+    except OSError as error:
+        raise InfraError(f"cannot read {folder}: {error}; check the site's output") from error
+    return [_parse(url, data) for url, data in files if data is not None]
+
+
+def add(site: Site, entry: Quarantine) -> None:
+    """It replaces one of the same suite and glob."""
+    try:
+        storage.write(_url(site, entry), entry.model_dump_json(indent=2).encode())
+    except OSError as error:
+        raise InfraError(f"cannot write {_url(site, entry)}: {error}; check the site's output") from error
+
+
+def remove(site: Site, entry: Quarantine) -> None:
+    try:
+        storage.remove(_url(site, entry))
+    except OSError as error:
+        raise InfraError(f"cannot remove {_url(site, entry)}: {error}; check the site's output") from error
+
+
+def covering(entries: Iterable[Quarantine], test_id: str, date: dt.date) -> Quarantine | None:
+    return next((entry for entry in entries if date <= entry.until and entry.matches(test_id)), None)
+
+
+def advice(site: Site, results: Sequence[Result]) -> list[Advice]:
+    """What has expired, what has passed long enough to come out, and what is flaky enough to go in."""
+    today = dt.datetime.now(dt.UTC).date()
+    found = []
+    by_suite = defaultdict(list)
+    for entry in read(site):
+        by_suite[entry.suite].append(entry)
+        if entry.until < today:
+            message = f"its quarantine ended on {entry.until} ({entry.reason}); remove or extend it"
+            found.append(Advice("expired", entry.suite, entry.glob, message))
+    by_test = defaultdict(list)
+    for result in results:
+        if result.suite and not result.trial:
+            by_test[result.suite, result.id].append(result)
+    for (suite, id), runs in sorted(by_test.items()):
+        nights = nightly(runs)
+        if (passes := health.clean_passes(nights)) >= health.RELEASE_AFTER:
+            if covering(by_suite[suite], id, today):
+                message = f"it has passed {passes} nights in a row; take it out of quarantine"
+                found.append(Advice("release", suite, id, message))
+        elif (flakes := health.flakes(nights)) >= health.FLAKY_AFTER:
+            if not any(entry.matches(id) for entry in by_suite[suite]):
+                lately = min(len(health.judged(nights)), health.FLAKY_WINDOW)
+                message = f"it failed and then passed {flakes} times in {lately} nights; fix or quarantine it"
+                found.append(Advice("flaky", suite, id, message))
+    return found
+
+
+def _folder(site: Site) -> str:
+    return f"{site.output_root}records/quarantine/"
+
+
+def _url(site: Site, entry: Quarantine) -> str:
+    return f"{_folder(site)}{distinct_slug(entry.suite, 100)}/{distinct_slug(entry.glob, 100)}.json"
+
+
+def _parse(url: str, data: bytes) -> Quarantine:
+    try:
+        return Quarantine.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise BadInput(f"{url} is damaged ({error.errors()[0]['msg']}); correct or delete it") from None

@@ -1,0 +1,31 @@
+"""What a test's nights say of it, and whether a result counts against its suite."""
+
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+
+from seatrial.spec.result import Result
+
+RELEASE_AFTER = 7  # passes in a row
+FLAKY_WINDOW = 14  # nights with a verdict on the test
+FLAKY_AFTER = 2  # one failure that went away is more often a regression that was fixed
+
+
+def is_red(result: Result) -> bool:
+    return not result.passed and result.quarantine is None
+
+
+def judged(nights: Sequence[Result]) -> list[Result]:
+    """An outage, a skip or a cancel says nothing of the test."""
+    return [night for night in nights if night.verdict in ("passed", "failed")]
+
+
+def clean_passes(nights: Sequence[Result]) -> int:
+    """How many of the latest nights passed in a row, with no Retry."""
+    return len(list(takewhile(lambda night: night.passed and not night.flaky, reversed(judged(nights)))))
+
+
+def flakes(nights: Sequence[Result]) -> int:
+    """How often it has lately failed and then passed, on a Retry or on its next night."""
+    recent = judged(nights)[-FLAKY_WINDOW:]
+    overnight = sum(not before.passed and after.passed for before, after in pairwise(recent))
+    return overnight + sum(night.flaky for night in recent)
