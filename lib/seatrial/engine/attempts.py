@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 from prefect import get_run_logger
 
 from seatrial import storage
-from seatrial.engine import hardware, recording
+from seatrial.engine import baselines, hardware, recording
 from seatrial.engine.images import image_for
 from seatrial.engine.record import Entry
 from seatrial.engine.run import Run
+from seatrial.judge.differences import in_chain, since_last_pass
 from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Result, Verdict
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
@@ -60,8 +62,14 @@ async def _begin(run: Run, test: Test, image: str | None, entry: Entry | None) -
         trial=run.trial,
         needs=tuple([await _output_of(run, test, id) for id in test.needs]),
     )
-    has_failed = bool(entry and (entry.has_failed or (entry.result and entry.result.verdict == "failed")))
-    await run.record.save(Entry(workload=workload, round=run.record.header.round, has_failed=has_failed))
+    begun = Entry(workload=workload, round=run.record.header.round)
+    if entry:
+        last = entry.result
+        begun.has_failed = entry.has_failed or bool(last and last.verdict == "failed")
+        begun.lost_seconds = entry.lost_seconds + (
+            last.duration.total_seconds() if last and last.duration else 0
+        )
+    await run.record.save(begun)
     return workload
 
 
@@ -109,6 +117,9 @@ async def entry_of(run: Run, workload: Workload) -> Entry:
 
 def result_of(run: Run, workload: Workload, verdict: Verdict, headline: str, **fields: Any) -> Result:
     fields |= {"attempts": workload.attempt, "output": workload.output, "image": workload.image}
+    fields["placement"] = fingerprint(
+        workload.target.model_dump_json(exclude={"capacity"}, exclude_defaults=True)
+    )
     return run.result(workload.test, verdict, headline, **fields)
 
 
@@ -123,6 +134,10 @@ def fault(error: Exception) -> dict[str, Any]:
 
 async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Result:
     """Keep a result. The record is written last, so a process that dies half-way leaves it to be redone."""
+    if entry:
+        result = result.model_copy(update={"lost_seconds": entry.lost_seconds})
+        if result.verdict == "failed":
+            result = result.model_copy(update={"changes": await _changes(run, entry.workload.test, result)})
 
     def latest() -> Result:
         return result.model_copy(update={"warnings": (*result.warnings, *run.warnings.get(result.id, ()))})
@@ -142,6 +157,18 @@ async def conclude(run: Run, result: Result, entry: Entry | None = None) -> Resu
     run.results[result.id] = latest()
     run.warnings.pop(result.id, None)
     return run.results[result.id]
+
+
+async def _changes(run: Run, test: Test, result: Result) -> tuple[str, ...]:
+    twins = [
+        id
+        for id in test.predecessors
+        if id in run.results and id in run.tests and run.tests[id].run == test.run
+    ]
+    said = in_chain(result, [run.results[id] for id in twins])
+    with suppress(InfraError):  # recording the result meets the same trouble, and reports it
+        said = since_last_pass(result, await baselines.past(run, test)) + said
+    return tuple(said)
 
 
 def _set_aside(file: str, run_id: str) -> None:

@@ -37,7 +37,7 @@ _ACCEPTANCES = TypeAdapter(list[Acceptance])
 async def past(run: Run, test: Test) -> list[Result]:
     """The test's earlier nights, oldest first. The tests of a suite share one read of history."""
     if test.id not in run.pasts:
-        ids = {test.id} | {t.id for t in run.tests.values() if _looks_back(t) and t.id not in run.pasts}
+        ids = {test.id} | (run.tests.keys() - run.pasts.keys())
         run.pasts |= dict.fromkeys(ids, asyncio.create_task(asyncio.to_thread(_read, run, sorted(ids))))
     reading = run.pasts[test.id]
     try:
@@ -70,7 +70,8 @@ def _looks_back(test: Test) -> bool:
 def _read(run: Run, ids: list[str]) -> dict[str, list[Result]]:
     store = run.site.open_history(run.dataset)
     nights = _nights(run, store, RECENT, ids)
-    if failing := [id for id in ids if 2 * sum(night.passed for night in nights[id]) < len(nights[id])]:
+    checked = [id for id in ids if id not in run.tests or _looks_back(run.tests[id])]
+    if failing := [id for id in checked if 2 * sum(night.passed for night in nights[id]) < len(nights[id])]:
         nights |= _nights(run, store, DISTANT, failing)
     return nights
 

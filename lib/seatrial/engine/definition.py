@@ -4,6 +4,7 @@ import datetime as dt
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from seatrial.site.python_files import explain
 from seatrial.spec.base import gathering_problems
 from seatrial.spec.errors import suggest
+from seatrial.spec.names import fingerprint
 from seatrial.spec.test import Test
 
 MAX_TESTS = 5000
@@ -46,6 +48,12 @@ class Definition:
     @property
     def file(self) -> Path:
         return Path(inspect.getfile(self.function))
+
+    @property
+    def code_version(self) -> str:
+        """Seatrial's version, and a fingerprint of the suite's file."""
+        source = self.file.read_bytes() if self.file.is_file() else b""
+        return f"{version('seatrial')}+{fingerprint(source, length=7)}"
 
     @property
     def own_parameters(self) -> dict[str, inspect.Parameter]:

@@ -35,6 +35,7 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
         plan, secrets = await prepare(definition, site, parameters)
         site.open_history(definition.dataset)  # refuses a bad name before any hardware is taken
         fields = {"owner": definition.owner, "dataset": definition.dataset, "trial": plan.trial}
+        fields |= {"team": definition.team, "code_version": definition.code_version}
         run = await open_run(flow_run, site, definition.name, parameters.get("date"), **fields)
     except (BadInput, InfraError) as error:
         logger.error("Nothing was started:\n%s", error)

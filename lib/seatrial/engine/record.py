@@ -34,6 +34,7 @@ class Entry(BaseModel):
     outcome: Outcome | None = None
     result: Result | None = None
     has_failed: bool = False  # in an earlier attempt
+    lost_seconds: float = 0  # for which earlier attempts ran
 
 
 class Record:

@@ -11,12 +11,14 @@ from typing import Any
 
 from prefect import get_client
 from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.utilities.urls import url_for
 
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.masking import Masker
 from seatrial.engine.record import Record
 from seatrial.history.base import History
 from seatrial.site.block import Site
+from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Progress, Result, Verdict
 from seatrial.spec.targets import Target
 from seatrial.spec.test import Test
@@ -24,6 +26,8 @@ from seatrial.spec.workload import Workload
 
 on_progress: ContextVar[Callable[[Progress], None]] = ContextVar("seatrial_progress", default=lambda _: None)
 
+# Fields of a test that do not change what it does. Its image is compared by digest.
+LABELS = {"image", "target", "group", "owner", "dimensions", "notes", "after"}
 # More than this many subflows starting at once only makes the server refuse them.
 STARTING_AT_ONCE = 4
 
@@ -35,6 +39,8 @@ class Run:
     suite: str
     record: Record
     owner: str | None = None
+    team: str | None = None
+    code_version: str | None = None
     dataset: str | None = None  # of the history, if not the site's own
     trial: bool = False
     composed: bool = False  # by a flow of the user's, whose end we do not see
@@ -106,6 +112,11 @@ class Run:
             "group": test.group,
             "owner": test.owner or self.owner,
             "dimensions": test.dimensions,
+            "team": self.team,
+            "link": url_for(self.flow_run),
+            "after": test.predecessors,
+            "definition": fingerprint(test.model_dump_json(exclude=LABELS, exclude_defaults=True)),
+            "code_version": self.code_version,
             "ended_at": dt.datetime.now(dt.UTC),
         }
         return Result(verdict=verdict, headline=one_line(self.masker.text(headline)), **labels | fields)

@@ -31,6 +31,7 @@ def evidence(result: Result) -> list[str]:
     """What a person reads after the headline: other failed checks, the log's end, and where the rest is."""
     lines = [c.message for c in result.checks if not c.passed and c.message not in result.headline]
     lines = [text.one_line(line) for line in lines[:LOG_LINES]]
+    lines += map(text.one_line, result.changes)
     if result.log:
         try:
             lines += [f"| {text.printable(line)[:500]}" for line in storage.tail(result.log, LOG_LINES)]
