@@ -1,3 +1,4 @@
+from .engine.bisect import bisect as bisect
 from .engine.comebacks import revive as revive
 from .engine.janitor import janitor as janitor
 from .engine.subflow import run_test as run_test
