@@ -9,6 +9,7 @@ import pytest
 
 from tests.cli.helpers import finish, processes_in, start, strict_json, write_suite
 from tests.helpers import wait_for
+from tests.report.pages import shown_on
 
 
 def task_states(folder):
@@ -24,8 +25,11 @@ def test_the_demo_is_green_on_a_first_start_that_it_shares_with_another_run(firs
     assert [line.split()[:2] for line in lines[1:5]] == [
         [phase, f"tiny-lm-{name}"] for name in ("pinned", "stable") for phase in ("running", "passed")
     ]
-    assert lines[-2] == "demo: 2 passed"
-    assert lines[-1].endswith("seatrial ui")
+    assert lines[-3] == "demo: 2 passed"
+    assert lines[-2].endswith("seatrial ui")
+    page = first_start["folder"] / "home" / "demo-report.html"
+    assert lines[-1] == f"Report: {page.as_uri()}"
+    assert "<h1>No new failures; 2 passed</h1>" in page.read_text()
     assert "\x1b" not in demo["out"]
     assert all(line.startswith("Setting up") for line in demo["err"].splitlines())
 
@@ -110,3 +114,5 @@ def test_the_demo_really_diverges_when_asked(migrated):
     assert (ended["status"], pinned["verdict"], stable["verdict"]) == (1, "passed", "failed")
     assert 1 < pinned["metrics"]["learning/loss"] < 2.2
     assert (stable["cause"], stable["metrics"]["learning/loss"]) == ("numerics", "NaN")
+    shown = shown_on(migrated / "home" / "demo-report.html")[0]
+    assert (shown["id"], shown["curves"][0]["limits"]) == ("tiny-lm-stable", {"at most": 2.2})

@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from seatrial.cli.accept import accept
+from seatrial.cli.bisect import bisect
 from seatrial.cli.deploy import deploy
 from seatrial.cli.doctor import doctor
 from seatrial.cli.golden import golden
@@ -17,6 +18,8 @@ from seatrial.cli.init import init
 from seatrial.cli.janitor import janitor
 from seatrial.cli.metrics import metrics
 from seatrial.cli.plan import plan
+from seatrial.cli.quarantine import quarantine
+from seatrial.cli.report import report
 from seatrial.cli.run import demo, run
 from seatrial.cli.ui import ui
 from seatrial.report.text import printable
@@ -35,9 +38,12 @@ COMMANDS: list[Callable[..., int | None]] = [
     run,
     plan,
     metrics,
+    report,
     history,
     logs,
     accept,
+    quarantine,
+    bisect,
     golden,
     ui,
     init,

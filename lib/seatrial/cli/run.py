@@ -19,6 +19,7 @@ from seatrial.report.progress import ProgressView
 from seatrial.report.terminal import print_summary
 from seatrial.spec.errors import BadInput
 from seatrial.spec.result import Result
+from seatrial.storage import home
 
 if TYPE_CHECKING:
     from seatrial.engine.plan import Plan
@@ -36,7 +37,14 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
     """
     os.environ.pop("SEATRIAL_SITE", None)  # the demo has no place in a real site's history
     suite = str(Path(__file__).parents[1] / "demo" / "suite.py")
-    return run(suite, assignments=["diverge=true"] if diverge else [], junit=junit, json=json)
+    results = _run(suite, options.parameters([], ["diverge=true"] if diverge else []), None, junit, json)
+    from seatrial.engine.morning import write_page
+    from seatrial.site.load import load_site
+
+    page = home() / "demo-report.html"
+    write_page(asyncio.run(load_site(None)), str(page), results)
+    output.console(stderr=json).print(f"Report: {page.as_uri()}", soft_wrap=True)
+    return _status(results)
 
 
 def run(
@@ -56,7 +64,16 @@ def run(
     suite
         A suite's name under ./flows, or a .py file.
     """
-    parameters = options.parameters(only, assignments)
+    return _status(_run(suite, options.parameters(only, assignments), site, junit, json))
+
+
+def _status(results: list[Result]) -> int:
+    return 0 if all(result.passed for result in results) else 1
+
+
+def _run(
+    suite: str, parameters: dict[str, Any], site: str | None, junit: Path | None, json: bool
+) -> list[Result]:
     if junit:
         junit = junit.absolute()
         _claim(junit)
@@ -70,10 +87,9 @@ def run(
     print_summary(console, results)
     if isinstance(server, EmbeddedServer):
         console.print(f"To see this run in Prefect's UI: {own_command()} ui", style="dim", soft_wrap=True)
-    document = run_document(results)
     if json:
-        output.print_json(document)
-    return 0 if document["passed"] else 1
+        output.print_json(run_document(results))
+    return results
 
 
 def _claim(junit: Path) -> None:

@@ -1,0 +1,121 @@
+"""Fill the page. Users' text reaches it by Jinja's escaping, or as JSON that the script shows as text."""
+
+import base64
+import datetime as dt
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from seatrial.report import markdown, text
+from seatrial.report.page.charts import Curve, trends
+from seatrial.report.page.hours import hours_by_team
+from seatrial.report.page.rows import NO_TEAM, Row
+from seatrial.spec.result import Result
+
+# The first tests have more room for their text, which keeps the page small on a night when all fail.
+ROOMY_TESTS = 150
+_MARKS = {"passed": "p", "failed": "f", "error": "e", "skipped": "s", "cancelled": "c"}
+
+
+def summary(rows: Sequence[Row]) -> str:
+    if not rows:
+        return "No results"
+    new = sum(row.section == "New failures" for row in rows)
+    recent = [row.latest for row in rows if row.section != "No recent result"]
+    line = f"{text.count(new, 'new failure') if new else 'No new failures'}; {markdown.summary(recent)}"
+    if quarantined := sum(row.section == "In quarantine" for row in rows):
+        line += f" ({quarantined} in quarantine)"
+    return line + (f"; {old} with no recent result" if (old := len(rows) - len(recent)) else "")
+
+
+def render(
+    site: str,
+    results: Sequence[Result],
+    rows: Sequence[Row],
+    curves: Mapping[int, list[Curve]],
+    incidents: Sequence[str],
+    advice: Sequence[tuple[str, str, str]],
+) -> str:
+    """`curves` go by a row's index. Each piece of advice is its team, its kind and its words."""
+    days = {result.date for result in results}
+    dates = [min(days) + dt.timedelta(n) for n in range((max(days) - min(days)).days + 1)] if days else []
+    tests = [_test(row, dates, curves.get(n, []), n < ROOMY_TESTS) for n, row in enumerate(rows)]
+    data = {"dates": [date.isoformat() for date in dates], "tests": tests}
+    script = _file("page.js")
+    hours = {text.one_line(team): used for team, used in hours_by_team(results).items()}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(_file("page.html")).render(
+        site=site,
+        summary=summary(rows),
+        dates=dates,
+        written=dt.datetime.now(dt.UTC),
+        teams=sorted({test["team"] for test in tests} | hours.keys()),
+        incidents=[text.one_line(line) for line in incidents],
+        advice=[[text.one_line(part) for part in piece] for piece in advice],
+        hours=hours,
+        style=_file("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Without a "<", nothing in it can end the element that holds it.
+        data=json.dumps(data, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c"),
+    )
+
+
+def _file(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _test(row: Row, dates: list[dt.date], curves: list[Curve], roomy: bool) -> dict[str, Any]:
+    latest = row.latest
+    width, lines = (500, 6) if roomy else (160, 2)
+    marks = {night.date: "k" if night.flaky else _MARKS[night.verdict] for night in row.nights}
+    checks = [check.message for check in latest.checks if not check.passed]
+    notes = [message for message in checks if message not in latest.headline] + list(latest.warnings)
+    facts = [
+        latest.accelerator and latest.accelerator + (f" x {latest.replicas}" if latest.replicas > 1 else ""),
+        text.duration(latest.duration),
+        latest.attempts > 1 and f"{latest.attempts} attempts",
+        latest.owner and f"owner: {latest.owner}",
+        latest.quarantine is not None and f"in quarantine: {latest.quarantine}",
+    ]
+    return {
+        "id": text.one_line(latest.id),
+        "suite": text.one_line(latest.suite),
+        "team": text.one_line(latest.team or NO_TEAM),
+        "section": row.section,
+        "date": latest.date.isoformat(),
+        "verdict": latest.verdict,
+        "flaky": latest.flaky,
+        "blame": latest.blame,
+        "cause": latest.cause,
+        "since": row.since and row.since.isoformat(),
+        "lastPass": row.last_pass and row.last_pass.isoformat(),
+        "headline": text.one_line(latest.headline, width),
+        "changes": [text.one_line(line, width) for line in latest.changes[:lines]],
+        "notes": [text.one_line(line, width) for line in notes[:lines]],
+        "facts": [text.one_line(fact, width) for fact in facts if fact],
+        "excerpt": _cut(text.printable(latest.excerpt), 4000 if roomy else 300),
+        "prefect": latest.link if re.fullmatch(r"https?://[!-~]+", latest.link or "") else None,
+        "log": _address(latest.log),
+        "nights": "".join(marks.get(date, "-") for date in dates),
+        "curves": [asdict(curve) for curve in curves],
+        "trends": [vars(trend) for trend in trends(row.nights, dates)],
+    }
+
+
+def _cut(excerpt: str, limit: int) -> str:
+    return excerpt if len(excerpt) <= limit else f"{excerpt[: limit // 2]}\n…\n{excerpt[-limit // 2 :]}"
+
+
+def _address(log: str | None) -> str | None:
+    if log and log.startswith("gs://"):
+        return "https://storage.cloud.google.com/" + quote(log.removeprefix("gs://"))
+    return Path(log).as_uri() if log and re.match("/[^/]", log) else None

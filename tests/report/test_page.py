@@ -1,0 +1,110 @@
+import datetime as dt
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import expect
+
+from seatrial import Site
+from seatrial.engine import quarantine
+from seatrial.engine.morning import write_page
+from seatrial.report.junit import junit_xml
+from seatrial.report.markdown import results_table
+from seatrial.report.page.hours import Hours, hours_by_team
+from seatrial.report.page.rows import rows_of
+from tests.deployed.test_retry import browser_page
+from tests.report.pages import NOW, nights
+
+MARKUP = "</script><!--<img src=x>\"'&amp; {{ 7 }} [a](b) ]]>"
+
+
+@pytest.mark.parametrize(
+    ("marks", "section", "since"),
+    [
+        ("..F", "New failures", 0),
+        ("F.EF", "New failures", 0),
+        (".FESF", "Still failing", 3),
+        (".EE", "Still failing", 1),
+        (".F ", "New failures", 1),
+        (".F  ", "No recent result", 2),
+        ("..S", "Skipped or cancelled", None),
+        ("FE.", "Recovered", None),
+        ("F..", "Passing", None),
+        (".", "Passing", None),
+    ],
+)
+def test_what_broke_and_since_when(marks, section, since):
+    [row] = [row for row in rows_of(nights("t", marks) + nights("other", ".")) if row.latest.id == "t"]
+    assert (row.section, row.since and (NOW.date() - row.since).days) == (section, since)
+
+
+def test_each_lost_hour_counts_once():
+    on = {"accelerator": "v4-8", "replicas": 2, "team": "a"}  # 8 chips
+    results = [
+        *nights("retried", ".", lost_seconds=1800, **on),
+        *nights("hung", "F", cause="hang", quarantine="known", **on),
+        *nights("kept", "F.F", quarantine="known", **on),
+        *nights("local", "."),
+    ]
+    assert hours_by_team(results) == {"a": Hours(used=44, retries=4, hangs=8, quarantine=16)}
+
+
+def test_in_a_browser_filters_work_and_markup_stays_text(home, tmp_path):
+    site = Site(name="embedded")
+    ended = quarantine.Quarantine(suite="sample", glob="x*", reason=MARKUP, until=dt.date(2020, 1, 1))
+    quarantine.add(site, ended)
+    words = dict.fromkeys(["team", "suite", "headline", "excerpt", "owner"], MARKUP)
+    links = {"link": "https://prefect.example/runs/1", "log": "gs://bucket/a b#.log"}
+    results = [
+        *nights("old", "..FF", team="a", **links),
+        *nights(MARKUP, "...F", changes=[MARKUP], link="javascript:void(0)", log="data:,x", **words),
+        *nights("slower", "." * 30, lambda ago: 80 if ago < 8 else 100, team="a"),
+        *(night for n in range(60) for night in nights(f"out-{n}", ".E", team="b", headline=MARKUP)),
+    ]
+    path = tmp_path / "report.html"
+    assert write_page(site, str(path), results) == "61 new failures; 2 failed, 60 error, 1 passed"
+    with browser_page() as page:
+        requests, errors = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(path.as_uri())
+        names = page.locator("summary > span:first-child b")
+        assert (names.count(), names.first.text_content()) == (52, MARKUP)
+        page.get_by_role("button", name="Show more (11 left)").click()
+        assert names.count() == 63
+        assert "60 tests" in page.locator(".alert").text_content()
+        assert MARKUP in page.locator("#advice").text_content()
+
+        page.get_by_label("Team").select_option(MARKUP)
+        assert page.locator("pre").text_content() == MARKUP
+        assert page.locator("img, main a").count() == 0
+        page.get_by_label("Team").select_option("a")
+        assert names.all_text_contents() == ["old", "slower"]
+        names.last.click()
+        expect(page.locator(".change")).to_have_count(1)
+        assert "speed is down 20% since" in page.locator("summary").last.text_content()
+        page.get_by_label("Verdict").select_option("failed")
+        assert names.all_text_contents() == ["old"]
+        names.click()
+        expect(page.get_by_role("link", name="Prefect")).to_have_attribute("href", links["link"])
+        log = page.get_by_role("link", name="Log").get_attribute("href")
+        assert log == "https://storage.cloud.google.com/bucket/a%20b%23.log"
+        page.get_by_label("Find").fill("nothing like it")
+        assert page.locator("#count").text_content() == "0 of 63 tests"
+
+        page.get_by_label("Find").fill("")
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert (requests, errors) == ([path.as_uri()], [])
+
+
+def test_markup_stays_text_in_prefect_and_junit(tmp_path):
+    (log := tmp_path / "host-0.log").write_text(MARKUP)
+    results = nights(MARKUP, "F", headline=MARKUP, excerpt=MARKUP, output=MARKUP, log=str(log))
+    [row] = results_table(results)
+    for column in ("test", "headline", "output"):
+        [token] = MarkdownIt().parseInline(row[column])[0].children
+        assert (token.type, token.content) == ("code_inline", MARKUP)
+    case = ElementTree.fromstring(junit_xml(results)).find(".//testcase")
+    assert (case.get("name"), case[0].get("message"), len(case[0])) == (MARKUP, MARKUP, 0)
+    assert MARKUP in case[0].text
