@@ -1,5 +1,6 @@
 from .engine.bisect import bisect as bisect
 from .engine.comebacks import revive as revive
+from .engine.digest import digest as digest
 from .engine.janitor import janitor as janitor
 from .engine.subflow import run_test as run_test
 from .engine.suite import suite as suite
@@ -9,6 +10,7 @@ from .engine.tasks import provisioned as provisioned
 from .engine.tasks import run_workload as run_workload
 from .engine.tasks import validate_metrics as validate_metrics
 from .judge.changes import find_changes as find_changes
+from .judge.triage import triage as triage
 from .site.block import Site as Site
 from .spec.checks import Golden as Golden
 from .spec.checks import SameAs as SameAs
@@ -18,6 +20,7 @@ from .spec.options import GkeOptions as GkeOptions
 from .spec.options import VmOptions as VmOptions
 from .spec.regression import NoRegression as NoRegression
 from .spec.result import Result as Result
+from .spec.rules import Rule as Rule
 from .spec.sources import JsonLines as JsonLines
 from .spec.sources import LogPattern as LogPattern
 from .spec.sources import TensorBoard as TensorBoard

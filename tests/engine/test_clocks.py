@@ -58,6 +58,6 @@ def test_story(events, headline):
     for event in events:
         assert not clocks.over
         clocks.see(event)
-    ruling = rule(TEST, clocks.outcome(), [], [], "")
+    ruling = rule(TEST, clocks.outcome(), [], [], None)
     assert ruling.headline == headline
     assert (ruling.verdict == "passed") == headline.startswith("passed")

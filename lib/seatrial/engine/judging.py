@@ -1,5 +1,6 @@
 """Read an attempt's metrics and logs, and make its result. This blocks."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 from seatrial import storage
 from seatrial.engine.attempts import result_of
 from seatrial.engine.masking import Masker
-from seatrial.engine.narrator import last_line
 from seatrial.engine.references import keep_curves
 from seatrial.engine.run import Run
 from seatrial.judge.checks import References, check_all
 from seatrial.judge.measure import measure
-from seatrial.judge.verdict import rule
+from seatrial.judge.triage import EXCERPT_BYTES, Finding, examine
+from seatrial.judge.verdict import TIMED_OUT, rule
 from seatrial.metrics.read import read_source
 from seatrial.spec.errors import InfraError
 from seatrial.spec.outcome import Outcome
@@ -36,8 +37,8 @@ def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool, refe
         warnings.append(f"could not keep its curves: {error}")
     failure = outcome.first_failure
     log = outcome.logs.get(failure.log) if failure else next(iter(outcome.host_logs.values()), None)
-    ending = last_line(end_of(log)) if not outcome.succeeded else ""
-    ruling = rule(workload.test, outcome, readings, checks, ending)
+    finding = _triage(run, outcome, warnings)
+    ruling = rule(workload.test, outcome, readings, checks, finding)
     # A program may write its whole configuration, tokens and all, among its metrics.
     measured = {
         "measurements": [measurement.model_dump() for measurement in measure(readings)],
@@ -52,10 +53,44 @@ def judge(run: Run, workload: Workload, outcome: Outcome, has_failed: bool, refe
         **{name: _masked(value, masker) for name, value in measured.items()},
         started_at=outcome.started_at,
         ended_at=outcome.ended_at,
-        log=log,
+        log=outcome.logs.get(finding.log, log) if finding else log,
+        excerpt=_excerpt(finding, masker),
         flaky=has_failed and ruling.verdict == "passed",
         warnings=warnings,
     )
+
+
+def _triage(run: Run, outcome: Outcome, warnings: list[str]) -> Finding | None:
+    failure = outcome.first_failure
+    by_itself = failure if failure and failure.reason not in ("deadline", "stopped") else None
+    if outcome.interrupted or outcome.diverged or not (by_itself or (outcome.expired and outcome.started_at)):
+        return None
+
+    def chunks(name: str) -> Iterator[bytes]:
+        try:
+            if name in outcome.logs:
+                yield from storage.chunks(outcome.logs[name])
+        except FileNotFoundError:
+            pass  # it printed nothing
+        except OSError as error:
+            warnings.append(run.masker.text(f"could not search {name} for the cause: {error}"))
+
+    names = [failure.log] if failure else []
+    # Once every host has ended, any other log is of a start that was lost.
+    ended = [exit.log for exit in outcome.exits]
+    names += ended if len(ended) >= outcome.hosts else outcome.host_logs
+    return examine(
+        {name: chunks(name) for name in names},
+        by_itself.code if by_itself else TIMED_OUT,
+        by_itself.reason if by_itself else None,
+        timed_out=not by_itself,
+        rules=run.site.rules,
+    )
+
+
+def _excerpt(finding: Finding | None, masker: Masker) -> str:
+    masked = masker.text(finding.excerpt) if finding else ""
+    return masked.encode()[:EXCERPT_BYTES].decode(errors="ignore")
 
 
 def end_of(log: str | None) -> str:

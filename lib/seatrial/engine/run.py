@@ -15,8 +15,10 @@ from prefect.utilities.urls import url_for
 
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.masking import Masker
+from seatrial.engine.quarantine import Quarantine, covering
 from seatrial.engine.record import Record
 from seatrial.history.base import History
+from seatrial.judge.incidents import is_hopeless
 from seatrial.site.block import Site
 from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Progress, Result, Verdict
@@ -59,11 +61,13 @@ class Run:
         default_factory=dict
     )  # each test and its work
     pasts: dict[str, asyncio.Task[dict[str, list[Result]]]] = field(default_factory=dict)  # by test
+    quarantines: list[Quarantine] = field(default_factory=list)  # the suite's, as the run began
     watcher: asyncio.Task[None] | None = None
     cancelled: set[str] = field(default_factory=set)  # tests that a person stopped
     stopped: bool = False  # whether a person stopped the whole run
     recorded: set[str] = field(default_factory=set)  # attempts that this process gave to the history
     retries_left: dict[str, int] = field(default_factory=dict)  # for each test that `run_test` has in hand
+    faults: dict[str, tuple[Result, bool]] = field(default_factory=dict)  # by test, and if hopeless
     history_outage: tuple[float, str] = (0, "")  # until when it is not tried, and why
     _backends: dict[str, Backend] = field(default_factory=dict)
     _comes_back: asyncio.Task[bool] | None = None
@@ -117,12 +121,29 @@ class Run:
             "after": test.predecessors,
             "definition": fingerprint(test.model_dump_json(exclude=LABELS, exclude_defaults=True)),
             "code_version": self.code_version,
+            "quarantine": self._quarantine(test, verdict),
             "ended_at": dt.datetime.now(dt.UTC),
         }
         return Result(verdict=verdict, headline=one_line(self.masker.text(headline)), **labels | fields)
 
+    def _quarantine(self, test: Test, verdict: Verdict) -> str | None:
+        """Its own reason, or that of the tests for whose sake alone it was skipped."""
+        if entry := covering(self.quarantines, test.id, self.date):
+            return entry.reason
+        unmet = [self.results[id] for id in test.needs if id in self.results and not self.results[id].passed]
+        excused = verdict == "skipped" and unmet and all(need.quarantine for need in unmet)
+        return unmet[0].quarantine if excused else None
+
     def will_retry(self, result: Result) -> bool:
-        return result.verdict == "error" and result.retry and self.retries_left.get(result.id, 0) > 0
+        """The answer for an attempt never changes: the history is told it before the next one starts."""
+        if result.verdict != "error":
+            self.faults.pop(result.id, None)
+            return False
+        known = self.faults.get(result.id)
+        if not known or (known[0].attempts, known[0].ended_at) != (result.attempts, result.ended_at):
+            others = [fault for fault, _ in self.faults.values() if fault.id != result.id]
+            known = self.faults[result.id] = (result, is_hopeless(result, others))
+        return result.retry and not known[1] and self.retries_left.get(result.id, 0) > 0
 
     async def comes_back(self) -> bool:
         """Whether this process is being ended only to be started again, as when its pod is evicted."""

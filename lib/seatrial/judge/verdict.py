@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from math import isfinite
 
+from seatrial.judge.signs import Weight
+from seatrial.judge.triage import Finding
 from seatrial.spec.errors import Blame, Cause
 from seatrial.spec.events import HostExit
 from seatrial.spec.outcome import Outcome
@@ -27,9 +29,13 @@ class Ruling:
 
 
 def rule(
-    test: Test, outcome: Outcome, readings: Sequence[Reading], checks: Sequence[CheckResult], last_line: str
+    test: Test,
+    outcome: Outcome,
+    readings: Sequence[Reading],
+    checks: Sequence[CheckResult],
+    finding: Finding | None,
 ) -> Ruling:
-    """`last_line` ends the log of the host that failed first."""
+    """`finding` is what triage made of the logs."""
     if (found := outcome.diverged) and outcome.started_at:
         ran = outcome.ended_at - outcome.started_at
         saved = f"saving {spoken(test.timeout - ran)} of its {spoken(test.timeout)} timeout"
@@ -46,16 +52,11 @@ def rule(
         return Ruling("error", headline, "capacity", "infra")
     failure = outcome.first_failure
     if failure and failure.reason not in ("deadline", "stopped"):
-        return _exited(failure, outcome.hosts, checks, last_line)
-    ending = f"; last line: {last_line}" if last_line else ""
+        return _exited(failure, outcome, checks, finding)
     if outcome.expired == "timeout":
-        return Ruling(
-            "failed", f"timed out after {spoken(test.timeout)}{ending}", "hang", "unclear", TIMED_OUT
-        )
+        return _hung(f"timed out after {spoken(test.timeout)}", outcome, finding)
     if outcome.expired and test.stall_timeout:
-        return Ruling(
-            "failed", f"silent for {spoken(test.stall_timeout)}{ending}", "hang", "unclear", TIMED_OUT
-        )
+        return _hung(f"silent for {spoken(test.stall_timeout)}", outcome, finding)
     if not outcome.succeeded:
         clean = sum(exit.code == 0 for exit in outcome.exits)
         return Ruling(
@@ -64,16 +65,40 @@ def rule(
     return _measured(outcome, readings, checks)
 
 
-def _exited(failure: HostExit, hosts: int, checks: Sequence[CheckResult], last_line: str) -> Ruling:
-    who = f"host {failure.host}: " if hosts > 1 else ""
+def _exited(
+    failure: HostExit, outcome: Outcome, checks: Sequence[CheckResult], finding: Finding | None
+) -> Ruling:
+    who = f"host {failure.host}: " if outcome.hosts > 1 else ""
     what = f"{who}{'setup ' if failure.phase == 'setup' else ''}exited {failure.code}"
     if failure.reason == "out_of_memory":
         return Ruling("failed", f"{what}: out of memory", "out_of_memory", "test", failure.code)
     if diverged := _diverged(checks):
         return Ruling("failed", f"{what}: {diverged.message}", "numerics", "test", failure.code)
-    # A SIGKILL or a SIGTERM came from outside the script.
-    blame: Blame = "unclear" if failure.code in (137, 143) else "test"
-    return Ruling("failed", f"{what}: {last_line}" if last_line else what, "code", blame, failure.code)
+    if not finding:
+        return Ruling("failed", what, "code", "unclear", failure.code)
+    where = "" if finding.log == failure.log else _writer(finding, outcome)
+    return _triaged(f"{what}: {where}{finding.headline}" if finding.headline else what, finding, failure.code)
+
+
+def _hung(what: str, outcome: Outcome, finding: Finding | None) -> Ruling:
+    if not (finding and finding.headline):
+        return Ruling("failed", what, "hang", "unclear", TIMED_OUT)
+    if finding.weight is None:
+        return Ruling("failed", f"{what}; last line: {finding.headline}", "hang", "unclear", TIMED_OUT)
+    headline = f"{what}: {_writer(finding, outcome)}{finding.headline}"
+    if finding.weight <= Weight.SUSPECT:
+        return Ruling("failed", headline, "hang", "unclear", TIMED_OUT, finding.retry)
+    return _triaged(headline, finding, TIMED_OUT)
+
+
+def _triaged(headline: str, finding: Finding, exit_code: int) -> Ruling:
+    verdict: Verdict = "error" if finding.blame == "infra" else "failed"
+    return Ruling(verdict, headline, finding.cause, finding.blame, exit_code, finding.retry)
+
+
+def _writer(finding: Finding, outcome: Outcome) -> str:
+    names = {exit.log: f"host {exit.host}" for exit in outcome.exits}
+    return f"{names.get(finding.log, finding.log)}: " if outcome.hosts > 1 else ""
 
 
 def _measured(outcome: Outcome, readings: Sequence[Reading], checks: Sequence[CheckResult]) -> Ruling:

@@ -5,7 +5,7 @@ import os
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from prefect.blocks.core import Block
 from prefect.blocks.system import Secret
@@ -19,6 +19,7 @@ from seatrial.history.datasets import Datasets
 from seatrial.site.backends import backend_for
 from seatrial.spec.base import Duration
 from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.rules import Rule
 from seatrial.spec.stores import SqliteHistory, Store, dataset_name
 from seatrial.spec.targets import Local, Target
 
@@ -39,11 +40,13 @@ class Site(Block):
         history: The store of results.
         targets: The places where tests run, by name.
         secrets: For each secret, the Secret block that holds it. Others come from the environment.
+        notify: For each team, its notification block, as TYPE/NAME. "*" stands for all other teams.
         gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
         endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
         image_timeout: How long to wait for a nightly image that is not pushed yet.
         janitor_grace: How long the janitor spares a workload after its run has ended.
         retries: How often a test is tried again after a fault of the infrastructure.
+        rules: What lines of a failed log mean. They come before the built-in rules.
     """
 
     _block_type_name = "Seatrial Site"
@@ -56,11 +59,13 @@ class Site(Block):
     history: Store = SqliteHistory()
     targets: dict[str, Target] = Field(default={"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
+    notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
     gcp_credentials: str | None = None
     endpoints: dict[str, str] = Field(default_factory=dict)
     image_timeout: Duration = timedelta(hours=2)
     janitor_grace: Duration = timedelta(minutes=15)
     retries: int = Field(default=2, ge=0, le=10)
+    rules: list[Rule] = Field(default_factory=list, max_length=200)
 
     @property
     def output_root(self) -> str:
@@ -73,7 +78,7 @@ class Site(Block):
     def names_blocks(self) -> bool:
         """Whether using it takes a Prefect server."""
         credentials = [target.credentials for target in self.targets.values() if target.kind == "gke"]
-        return any([self.secrets, self.gcp_credentials, *credentials])
+        return any([self.secrets, self.notify, self.gcp_credentials, *credentials])
 
     def backend(self, target: str | Target) -> Backend:
         """A new backend for a target, or for its name. It connects when it is first used."""

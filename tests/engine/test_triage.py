@@ -1,0 +1,56 @@
+"""Triage and incidents, through real processes and a real Prefect server."""
+
+from datetime import UTC, date, datetime
+
+from seatrial import Result, Rule, Site, Test
+from seatrial.engine.run import Run
+from seatrial.judge.incidents import MANY_TESTS, describe
+from tests.engine.running import run_tests
+
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+
+
+def test_only_the_infrastructure_s_faults_are_errors(prefect, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    rule = Rule(pattern="licence server", cause="config", blame="infra")
+    Site(name="ruled", retries=1, rules=[rule]).save("ruled", overwrite=True)
+    echo = f"""if [ "$SEATRIAL_HOST_INDEX" = 1 ]; then echo "{ECC}"; touch "$MARK"; sleep 600; fi
+    until [ -e "$MARK" ]; do sleep 0.05; done; rm "$MARK"; echo "UNAVAILABLE: Socket closed"; exit 1"""
+    night = run_tests(
+        Test(name="echo", replicas=2, run=echo, env={"MARK": str(tmp_path / "mark")}),
+        Test(name="hang", run="echo 'Barrier timed out'; exit 1"),
+        Test(name="own", run='echo "key $TOKEN"; echo "no licence server"; exit 2', secrets=["TOKEN"]),
+        site="ruled",
+    )
+    assert {id: (r.verdict, r.cause, r.retry, r.attempts) for id, r in night.results.items()} == {
+        "echo": ("error", "hardware", True, 2),
+        "hang": ("failed", "hang", True, 1),
+        "own": ("error", "config", False, 1),
+    }
+    assert night.results["echo"].headline == f"host 0: exited 1: host 1: {ECC}"
+    assert night.results["own"].excerpt == "key ***\nno licence server"
+
+
+def fault(n, **fields):
+    same = {"suite": "s", "run_id": "r", "date": date(2030, 1, 1), "target": "v5p", "headline": "no route"}
+    error = {"verdict": "error", "cause": "network", "blame": "infra", "retry": True}
+    return Result(id=f"t{n}", ended_at=datetime.fromtimestamp(n, UTC), **same | error | fields)
+
+
+def test_retries_stop_during_an_incident():
+    run = Run(None, None, "s", None, retries_left={f"t{n}": 2 for n in range(99)})
+    assert [run.will_retry(fault(n)) for n in range(6)] == [True] * 4 + [False] * 2
+    assert run.will_retry(fault(0))  # as the history was told
+    assert run.will_retry(fault(6, target="h100"))
+    assert all(run.will_retry(fault(n, cause="preempted")) for n in range(10, 20))
+    for n in range(4):
+        run.will_retry(fault(n, verdict="passed"))
+    assert run.will_retry(fault(7))
+
+
+def test_an_incident_is_told_once():
+    faults = [fault(n) for n in range(MANY_TESTS)]
+    assert describe([*faults[1:], faults[1], fault(9, verdict="failed", blame="unclear")]) == []
+    assert describe(faults[::-1]) == [
+        "5 tests on v5p hit one fault of the infrastructure (network); the first was t0: no route"
+    ]

@@ -1,0 +1,134 @@
+import json
+import tracemalloc
+
+import pytest
+
+from seatrial import BadInput, Rule, Site, triage
+from seatrial.judge.triage import examine
+
+STEPS = "".join(f"step {n}, loss: 2.5\n" for n in range(5))
+DNS = "socket.gaierror: [Errno -3] Temporary failure in name resolution\n"
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+SIGTERM = "W0304 preemption_notifier.cc:90] SIGTERM caught at 02:11\n"
+ECHO = "F0304 client.h:80] Terminating process because the JAX distributed service detected fatal errors.\n"
+
+
+def hosts(*logs, code=1, **options):
+    return examine({f"host-{n}": [log.encode()] for n, log in enumerate(logs)}, code, **options)
+
+
+@pytest.mark.parametrize("place", [None, 0, 600, -20, 10_000], ids=["bare", "top", "middle", "late", "end"])
+def test_the_labelled_cases(shared, place):
+    healthy = [] if place is None else (shared / "data/maxtext/passed.log").read_text().splitlines()
+    cases = [json.loads(line) for line in (shared / "data/failures/cases.jsonl").read_text().splitlines()]
+    right = dict.fromkeys(["cause", "blame", "retry", "headline"], 0)
+    for case in cases:
+        evidence = case["evidence"]
+        log = healthy[: place or 0] + evidence["log"] + healthy[place or 0 :]
+        found = triage("\n".join(log), evidence["exit_code"], evidence["pod_reason"])
+        right = {name: count + (getattr(found, name) == case[name]) for name, count in right.items()}
+        assert case["blame"] != "test" or (found.blame != "infra" and not found.retry), case["id"]
+    assert min(right.values()) >= 0.9 * len(cases), right
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words"),
+    [("diverged", "numerics", "due to NaN loss"), ("bad-option", "config", "'no_such_option' not in")],
+)
+def test_real_logs(shared, name, cause, words):
+    found = triage((shared / f"data/maxtext/{name}.log").read_text(), 1)
+    assert (found.cause, found.blame, found.retry) == (cause, "test", False)
+    assert words in found.headline
+    assert len(found.headline) <= 400
+
+
+REGRESSIONS = {
+    "trained on": (DNS + STEPS, 1),
+    "trained on, then failed": (ECC + STEPS + "accuracy too low\n", 1),
+    "ended otherwise": (DNS + "using the mirror\naccuracy too low\n", 1),
+    "a warning": ("WARNING: Quota exceeded for logging\n", 1),
+    "a retry": ("503 Service Unavailable, retrying in 1 s\n", 1),
+    "then an exception": (DNS + "KeyError: 'x'\n", 1),
+    "an exception first": ("KeyError: 'x'\n" + DNS, 1),
+    "then a crash": (DNS + "Segmentation fault (core dumped)\n", 139),
+    "a crash first": ("Fatal Python error: Segmentation fault\n" + SIGTERM, 1),
+    "its launcher's signal": ("Sending process 7 closing signal SIGTERM\n" + SIGTERM, 1),
+    "its own time limit": (SIGTERM, 124),
+    "a traced command": ("+ grep 'uncorrectable ECC error' dmesg.txt\n", 1),
+    "a quoted message": ("AssertionError: expected 'quota exceeded' in the reply\n", 1),
+    "its own quota": ("ValueError: token quota exceeded for expert 3\n", 1),
+    "its own files": ("OSError: [Errno 122] Disk quota exceeded\n", 1),
+    "a failed test's name": ("FAILED test_quota.py::test_quota_exceeded - assert 1 == 2\n", 1),
+}
+
+
+@pytest.mark.parametrize(("log", "code"), REGRESSIONS.values(), ids=REGRESSIONS)
+def test_in_doubt_it_is_not_the_infrastructure(log, code):
+    assert triage(log, code).blame != "infra"
+
+
+def test_a_recovered_fault_is_not_the_headline():
+    assert triage(DNS + STEPS + "accuracy too low\n", 1).headline == "accuracy too low"
+
+
+def test_the_first_failure_is_found_behind_its_echo():
+    found = hosts(STEPS + ECHO, STEPS + SIGTERM, STEPS + ECC, code=134)
+    assert (found.log, found.blame, found.retry, found.headline) == ("host-2", "infra", True, ECC.strip())
+    assert hosts(ECHO, ECC, "MemoryError\n").cause == "out_of_memory"
+    assert hosts(ECC, "KeyError: 'x'\n").blame == "unclear"
+
+
+def test_what_stopped_hosts_say_is_not_the_infrastructure():
+    assert hosts("", SIGTERM, DNS, code=137).blame == "unclear"
+    assert hosts(SIGTERM, DNS, code=124, timed_out=True).weight is None
+    assert hosts(STEPS, ECC, code=124, timed_out=True).blame == "infra"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        f"\ufeff{ECC}".replace("\n", "\r\n"),
+        f"10%\r20%\r\x1b[31m{ECC.strip()}\x1b[0m\n\n",
+        b"\xff\x00\n" + ECC.encode(),
+        ["one", ECC.strip()],
+    ],
+)
+def test_a_log_reads_the_same_in_any_form(log):
+    assert triage(log, 1) == triage(ECC, 1)
+
+
+def test_no_log():
+    assert (triage("", 137, "OOMKilled").cause, triage("").blame) == ("out_of_memory", "unclear")
+    with pytest.raises(BadInput, match="give the log's text"):
+        triage(None)
+
+
+def test_where_chunks_end_does_not_matter():
+    log = (STEPS + ECC + "  more\n").encode()
+    assert examine({"": [log[n : n + 7] for n in range(0, len(log), 7)]}, 1).headline == ECC.strip()
+
+
+def test_a_huge_line_takes_little_memory_and_the_excerpt_is_small():
+    hosts("")
+    chunks = [b"ValueError: ", *["é".encode() * 500_000] * 20, b"\n", *["  é".encode() * 300 + b"\n"] * 9]
+    tracemalloc.start()
+    found = examine({"": chunks}, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+    assert found.headline == "ValueError: " + "é" * 387 + "…"
+    assert found.headline in found.excerpt
+    assert len(found.excerpt.encode()) < 2000
+
+
+def test_a_site_s_rule_comes_first_and_survives_saving():
+    site = Site(name="a", rules=[Rule(pattern="LUSTRE.*evicted", cause="network", blame="infra", retry=True)])
+    rules = Site(name="a", rules=json.loads(site.model_dump_json())["rules"]).rules
+    assert hosts("OSError: lustre client evicted\n").blame == "test"
+    assert hosts("OSError: lustre client evicted\n", rules=rules).blame == "infra"
+
+
+@pytest.mark.parametrize(("pattern", "words"), [("(", "RE2"), ("(?=a)", "RE2"), ("a|", "every line")])
+def test_a_bad_rule_is_refused(pattern, words):
+    with pytest.raises(BadInput, match=words):
+        Rule(pattern=pattern, cause="code", blame="test")
