@@ -20,6 +20,7 @@ def main(folder):
     for n in range(1000):
         marks = "".join(chance.choices(".FES", [90, 5, 4, 1], k=90))
         fields = {"team": f"team-{n % 7}", "accelerator": "v5p-8", "excerpt": EXCERPT, "lost_seconds": n % 90}
+        fields["metrics"] = ["speed", "mfu", "tokens_per_second"]
         fields["headline"] = "ValueError: the shapes (8, 4096) and (8, 2048) do not match in layer 12"
         results += nights(f"llama-{n}-v5p-8", marks, lambda ago, n=n: 80 if ago < n % 300 else 100, **fields)
     path, start = folder / "report.html", time.perf_counter()

@@ -116,3 +116,4 @@ def test_the_demo_really_diverges_when_asked(migrated):
     assert (stable["cause"], stable["metrics"]["learning/loss"]) == ("numerics", "NaN")
     shown = shown_on(migrated / "home" / "demo-report.html")[0]
     assert (shown["id"], shown["curves"][0]["limits"]) == ("tiny-lm-stable", {"at most": 2.2})
+    assert shown["prefect"] is None

@@ -13,7 +13,7 @@ VERDICTS = {".": "passed", "F": "failed", "E": "error", "S": "skipped"}
 FAULTS = {"F": {"cause": "code", "blame": "test"}, "E": {"cause": "capacity", "blame": "infra"}}
 
 
-def nights(id, marks, speed=lambda ago: 100, **fields):
+def nights(id, marks, speed=lambda ago: 100, metrics=("speed",), **fields):
     """One result a mark, the last tonight. A space is a night without one."""
     noise = random.Random(id)
     return [
@@ -24,7 +24,7 @@ def nights(id, marks, speed=lambda ago: 100, **fields):
             date=(ended := NOW - dt.timedelta(ago)).date(),
             ended_at=ended,
             started_at=ended - dt.timedelta(hours=1),
-            measurements=[Measurement(metric="speed", value=speed(ago) + noise.random())],
+            measurements=[Measurement(metric=name, value=speed(ago) + noise.random()) for name in metrics],
             **FAULTS.get(mark, {}) | fields,
         )
         for ago, mark in zip(range(len(marks) - 1, -1, -1), marks, strict=True)

@@ -80,11 +80,13 @@ def test_in_a_browser_filters_work_and_markup_stays_text(home, tmp_path):
         assert page.locator("img, main a").count() == 0
         page.get_by_label("Team").select_option("a")
         assert names.all_text_contents() == ["old", "slower"]
+        assert page.locator("main h2").last.text_content() == "Passing, but a metric moved (1)"
         names.last.click()
         expect(page.locator(".change")).to_have_count(1)
         assert "speed is down 20% since" in page.locator("summary").last.text_content()
         page.get_by_label("Verdict").select_option("failed")
         assert names.all_text_contents() == ["old"]
+        expect(page.locator(".nights i:not(.absent)")).to_have_text(["F", "F", "·", "·"])  # the latest first
         names.click()
         expect(page.get_by_role("link", name="Prefect")).to_have_attribute("href", links["link"])
         log = page.get_by_role("link", name="Log").get_attribute("href")

@@ -69,26 +69,35 @@ function detail(test) {
     html("div", { class: "charts" }, curves, trends));
 }
 
+// Cells are most of the page, so a row gets its own only when it comes near the screen.
+const nearby = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    nearby.unobserve(target);
+    const cells = [...target.dataset.nights].map((mark, n) =>
+      html("i", { class: MARKS[mark][0], title: `${day(dates[n])}: ${MARKS[mark][0]}` }, MARKS[mark][1]));
+    target.querySelector(".nights").replaceChildren(...cells.reverse());
+  }
+}, { rootMargin: "600px" });
+
 function row(test, open) {
-  const cells = [...test.nights].map((mark, n) =>
-    html("i", { class: MARKS[mark][0], title: `${day(dates[n])}: ${MARKS[mark][0]}` }, MARKS[mark][1]));
   const verdict = test.flaky ? "flaky" : test.verdict;
   const when = [
-    test.cause?.replaceAll("_", " "),
+    test.cause !== "code" && test.cause?.replaceAll("_", " "),
     test.since && `since ${day(test.since)}`,
     test.verdict !== "passed" && (test.lastPass ? `last passed ${day(test.lastPass)}` : "no pass in this report"),
     test.date !== dates.at(-1) && `last ran ${day(test.date)}`,
   ].filter(Boolean).join(" · ");
   const shifts = test.trends.filter((t) => t.changes.length).map((t) => `${t.label} is ${shift(t.changes.at(-1))}`);
   const passes = test.nights.replace(/[^pk]/g, "").length, runs = test.nights.replaceAll("-", "").length;
-  const node = html("details", {}, html("summary", {},
+  const node = html("details", { "data-nights": test.nights }, html("summary", {},
     html("span", {}, html("span", { class: `tag ${verdict}` }, verdict), html("b", {}, test.id), " ",
       html("span", { class: "dim" }, `${test.team} / ${test.suite}`)),
-    html("span", { class: "nights", role: "img", "aria-label": `passed ${passes} of ${runs} nights` }, cells),
+    html("span", { class: "nights", role: "img", "aria-label": `passed ${passes} of ${runs} nights` }),
     test.verdict !== "passed" && html("span", { class: "wide" }, test.headline),
     when && html("span", { class: "wide when" }, test.blame && html("b", {}, `${BLAME[test.blame]} · `), when),
     [...test.changes, ...shifts].map((line) => html("span", { class: "wide dim" }, line))));
   const draw = () => node.childElementCount === 1 && node.append(detail(test));
+  nearby.observe(node);
   node.addEventListener("toggle", draw);
   if (open) { node.open = true; draw(); }
   return node;
@@ -116,6 +125,7 @@ function show() {
     (!team || test.team === team) &&
     (!verdict || test.verdict === verdict || (verdict === "flaky" && test.flaky)) &&
     `${test.suite}/${test.id} ${test.headline}`.toLowerCase().includes(words.trim().toLowerCase()));
+  nearby.disconnect();
   const names = [...new Set(shown.map((test) => test.section))];
   byId("tests").replaceChildren(...names.map((name) => section(name, shown.filter((test) => test.section === name))));
   byId("count").textContent = `${shown.length} of ${tests.length} tests`;

@@ -17,11 +17,12 @@ import jinja2
 from seatrial.report import markdown, text
 from seatrial.report.page.charts import Curve, trends
 from seatrial.report.page.hours import hours_by_team
-from seatrial.report.page.rows import NO_TEAM, Row
+from seatrial.report.page.rows import NO_TEAM, SECTIONS, Row
 from seatrial.spec.result import Result
 
 # The first tests have more room for their text, which keeps the page small on a night when all fail.
 ROOMY_TESTS = 150
+RECENT_NIGHTS = 14  # for which a change of level is news
 _MARKS = {"passed": "p", "failed": "f", "error": "e", "skipped": "s", "cancelled": "c"}
 
 
@@ -48,6 +49,7 @@ def render(
     days = {result.date for result in results}
     dates = [min(days) + dt.timedelta(n) for n in range((max(days) - min(days)).days + 1)] if days else []
     tests = [_test(row, dates, curves.get(n, []), n < ROOMY_TESTS) for n, row in enumerate(rows)]
+    tests.sort(key=lambda test: SECTIONS.index(test["section"]))
     data = {"dates": [date.isoformat() for date in dates], "tests": tests}
     script = _file("page.js")
     hours = {text.one_line(team): used for team, used in hours_by_team(results).items()}
@@ -86,11 +88,13 @@ def _test(row: Row, dates: list[dt.date], curves: list[Curve], roomy: bool) -> d
         latest.owner and f"owner: {latest.owner}",
         latest.quarantine is not None and f"in quarantine: {latest.quarantine}",
     ]
+    drawn = trends(row.nights, dates)
+    moved = any(at >= len(dates) - RECENT_NIGHTS for trend in drawn for at, _, _ in trend.changes)
     return {
         "id": text.one_line(latest.id),
         "suite": text.one_line(latest.suite),
         "team": text.one_line(latest.team or NO_TEAM),
-        "section": row.section,
+        "section": "Passing, but a metric moved" if moved and row.section == "Passing" else row.section,
         "date": latest.date.isoformat(),
         "verdict": latest.verdict,
         "flaky": latest.flaky,
@@ -107,7 +111,7 @@ def _test(row: Row, dates: list[dt.date], curves: list[Curve], roomy: bool) -> d
         "log": _address(latest.log),
         "nights": "".join(marks.get(date, "-") for date in dates),
         "curves": [asdict(curve) for curve in curves],
-        "trends": [vars(trend) for trend in trends(row.nights, dates)],
+        "trends": [vars(trend) for trend in drawn],
     }
 
 

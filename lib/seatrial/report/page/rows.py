@@ -16,6 +16,7 @@ SECTIONS = (
     "In quarantine",
     "Skipped or cancelled",
     "No recent result",
+    "Passing, but a metric moved",
     "Recovered",
     "Passing",
 )
