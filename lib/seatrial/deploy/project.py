@@ -12,7 +12,9 @@ from prefect import Flow
 from prefect.events.schemas.automations import AutomationCore
 from pydantic import TypeAdapter, ValidationError
 
+from seatrial.engine.bisect import bisect
 from seatrial.engine.comebacks import revive
+from seatrial.engine.digest import digest, suite_tag
 from seatrial.engine.discover import FLOWS, find_suites
 from seatrial.engine.janitor import janitor
 from seatrial.engine.plan import make_plan
@@ -35,7 +37,10 @@ AUTOMATIONS = Path("deployments/automations.yaml")
 UPKEEP: dict[str, tuple[Flow[..., Any], str | None]] = {
     "janitor": (janitor, "*/15 * * * *"),
     "revive": (revive, None),
+    "digest": (digest, "0 14 * * *"),
+    "bisect": (bisect, None),
 }
+ESSENTIAL = ("janitor", "revive")  # without them, hardware may be left running
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,9 @@ def read_project(site: Site) -> Project:
     for name, (flow, cron) in UPKEEP.items():
         file = FLOWS / "upkeep" / f"{name}.py"
         if not file.is_file():
-            problems.append(f"there is no {file}; write `from seatrial import {name}` in it")
+            lack = f"there is no {file}; write `from seatrial import {name}` in it"
+            (problems if name in ESSENTIAL else warnings).append(lack)
+            continue
         parameters = {"site": site.name} if "site" in flow.parameters.properties else {}
         entries.append(Entry(flow, f"{file}:{name}", DEFAULT_POOL, cron, ["upkeep"], parameters))
     problems += [
@@ -94,11 +101,6 @@ def read_automations(site: str, revive_id: UUID) -> list[AutomationCore]:
     values = {"site": site, "suite_tag": suite_tag(site), "revive_id": str(revive_id)}
     automations: list[AutomationCore] = _read(AUTOMATIONS, list[AutomationCore], **values)
     return automations
-
-
-def suite_tag(site: str) -> str:
-    """Automations know a suite's runs by this."""
-    return f"seatrial-suite:{site}"
 
 
 def _suite_entry(suite: Suite, site: Site) -> Entry:

@@ -1,6 +1,7 @@
 """Remove what no run is going to clean up."""
 
 import asyncio
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice
@@ -12,6 +13,7 @@ from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.states import Completed, Crashed, Failed
 
 from seatrial.backends.base import Backend, Resource
+from seatrial.engine import notify
 from seatrial.engine.comebacks import unfinished_subflows
 from seatrial.engine.context import site_for, this_flow
 from seatrial.engine.recording import catch_up
@@ -35,6 +37,7 @@ class Sweep:
     removed: list[Removal] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)  # two targets may share a cluster
+    leaks: list[tuple[Resource, str, str]] = field(default_factory=list)  # each with a key and a line to tell
 
 
 async def sweep(site: Site, dry_run: bool) -> Sweep:
@@ -42,7 +45,22 @@ async def sweep(site: Site, dry_run: bool) -> Sweep:
     report = Sweep()
     await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
     await asyncio.to_thread(_add_kept_results, site, dry_run, report)
+    if site.notify and not dry_run:
+        await _tell(site, report)
     return report
+
+
+async def _tell(site: Site, report: Sweep) -> None:
+    by_suite: dict[str, dict[str, str]] = defaultdict(dict)
+    for resource, key, line in report.leaks:
+        by_suite[resource.suite][key] = f"{resource.test_id} on {resource.target}: {line}"
+    for suite, lines in by_suite.items():
+        try:
+            await notify.once(
+                site, await notify.team_of(site, suite), f"{suite} left workloads behind", lines
+            )
+        except Exception as error:
+            report.problems.append(f"could not notify the team of {suite}: {error}")
 
 
 def _add_kept_results(site: Site, dry_run: bool, report: Sweep) -> None:
@@ -81,7 +99,11 @@ async def _remove(backend: Backend, resource: Resource, why: str, dry_run: bool,
             await backend.delete(resource.name)
     except Exception as error:
         report.problems.append(f"target {resource.target!r}: could not remove {resource.name}: {error}")
+        line = f"the janitor could not remove {resource.name}, and will keep trying: {error}"
+        report.leaks.append((resource, notify.stuck(resource.name), line))
     else:
+        line = f"the janitor removed {resource.name}, as {why}"
+        report.leaks.append((resource, f"removed-{resource.name}", line))
         report.removed.append(
             Removal(resource.target, resource.name, f"{resource.suite}/{resource.test_id}: {why}")
         )

@@ -9,7 +9,7 @@ from prefect import State, get_client, get_run_logger
 from prefect.artifacts import acreate_table_artifact
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from seatrial.engine import attempts, comebacks
+from seatrial.engine import attempts, comebacks, notify, quarantine
 from seatrial.engine.context import open_run, runs, site_for, this_flow
 from seatrial.engine.definition import Definition
 from seatrial.engine.plan import Plan, prepare
@@ -17,7 +17,9 @@ from seatrial.engine.record import Entry
 from seatrial.engine.run import Run, one_line
 from seatrial.engine.schedules import overtaken
 from seatrial.engine.subflow import run_test, state_of
-from seatrial.report.markdown import results_table, summary
+from seatrial.judge import incidents
+from seatrial.judge.health import is_red
+from seatrial.report.markdown import results_table, summary, worst_first
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import slug
 from seatrial.spec.result import Result
@@ -45,12 +47,13 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
         logger.warning("%s", warning)
     runs[run.id] = run
     try:
+        await attempts.tolerate(run, run.suite, "read the quarantine", _read_quarantine(run))
         if flow_run.run_count > 1:
             await attempts.tolerate(
                 run, run.suite, "close the subflows of the last try", _close_leftovers(run)
             )
             if await _came_back_too_often(run):
-                return await _give_up(run)
+                return await _give_up(run, definition.team)
         await _run_all(run, plan)
     finally:
         await attempts.uninterrupted(run.disconnect())
@@ -58,7 +61,13 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
     results = [run.results[test.id] for test in plan.tests]
     table = acreate_table_artifact(results_table(results), slug(run.suite, 100), summary(results))
     await attempts.tolerate(run, run.suite, "publish the table of results", table)
-    return Cancelled(message=summary(results)) if run.stopped else _final_state(results, plan.trial)
+    news = notify.of_suite(site, definition.team, results, list(run.live))
+    await attempts.tolerate(run, run.suite, "notify the team", news)
+    return Cancelled(message=summary(results)) if run.stopped else _final_state(run, results)
+
+
+async def _read_quarantine(run: Run) -> None:
+    run.quarantines = await asyncio.to_thread(quarantine.read, run.site, run.suite)
 
 
 async def _came_back_too_often(run: Run) -> bool:
@@ -66,11 +75,15 @@ async def _came_back_too_often(run: Run) -> bool:
         return comebacks.count(await client.read_flow_run_states(run.flow_run.id)) > comebacks.MAX_COMEBACKS
 
 
-async def _give_up(run: Run) -> State[Any]:
+async def _give_up(run: Run, team: str) -> State[Any]:
     error = InfraError(f"the flow's process was lost {comebacks.MAX_COMEBACKS + 1} times", "node_lost")
     await asyncio.gather(*(attempts.abandon(run, workload, error) for workload in await _under_way(run)))
     await _end_round(run)
-    return Failed(message=f"Gave up, since {error}. Find out why, then Retry.")
+    message = f"Gave up, since {error}. Find out why, then Retry."
+    if not run.trial:
+        news = notify.once(run.site, team, f"{run.suite} did not finish", {f"gave-up-{run.id}": message})
+        await attempts.tolerate(run, run.suite, "notify the team", news)
+    return Failed(message=message)
 
 
 async def _run_all(run: Run, plan: Plan) -> None:
@@ -134,11 +147,18 @@ async def _close_leftovers(run: Run) -> None:
             await client.set_flow_run_state(subflow.id, state, force=True)
 
 
-def _final_state(results: list[Result], trial: bool) -> State[Any]:
-    message = f"{'Trial: ' if trial else ''}{summary(results)}"
+def _final_state(run: Run, results: list[Result]) -> State[Any]:
+    message = f"{'Trial: ' if run.trial else ''}{summary(results)}"
     if warned := sum(bool(result.warnings) for result in results):
         message += f" ({warned} with warnings)"
-    bad = sorted((r for r in results if not r.passed), key=lambda r: r.verdict not in ("failed", "error"))
-    if bad:
-        return Failed(message=f"{message}. {bad[0].id}: {bad[0].headline}")
-    return Completed(message=message, data=results)
+    red = [result for result in results if is_red(result)]
+    in_incidents = {result.id for incident in incidents.find(results) for result in incident}
+    others = [
+        r
+        for r in worst_first(red)
+        if r.id not in in_incidents and not (in_incidents and r.verdict == "skipped")
+    ]
+    warnings = [f"Warning: {one_line(warning)}" for warning in run.warnings.get(run.suite, ())]
+    first = [f"{result.id}: {result.headline}" for result in others[:1]]
+    message = ". ".join([message, *incidents.describe(results), *first, *warnings])
+    return Failed(message=message) if red else Completed(message=message, data=results)

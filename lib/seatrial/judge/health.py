@@ -27,5 +27,5 @@ def clean_passes(nights: Sequence[Result]) -> int:
 def flakes(nights: Sequence[Result]) -> int:
     """How often it has lately failed and then passed, on a Retry or on its next night."""
     recent = judged(nights)[-FLAKY_WINDOW:]
-    overnight = sum(not before.passed and after.passed for before, after in pairwise(recent))
+    overnight = sum(not a.passed and b.passed and not b.flaky for a, b in pairwise(recent))
     return overnight + sum(night.flaky for night in recent)

@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from seatrial.judge.health import is_red
 from seatrial.spec.result import Result
 
 
 def run_document(results: Sequence[Result]) -> dict[str, Any]:
     return {
         "suite": results[0].suite,
-        "passed": all(result.passed for result in results),
+        "passed": not any(map(is_red, results)),
         "tests": [_test(result) for result in results],
     }
 
@@ -32,6 +33,7 @@ def _test(result: Result) -> dict[str, Any]:
         "headline": result.headline,
         "attempts": result.attempts,
         "flaky": result.flaky,
+        "quarantine": result.quarantine,
         "metrics": {name: _number(value) for name, value in result.metrics.items()},
         "checks": [
             {"metric": c.metric, "passed": c.passed, "message": c.message, "value": _number(c.value)}

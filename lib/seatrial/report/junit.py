@@ -5,6 +5,7 @@ from io import BytesIO
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
+from seatrial.judge.health import is_red
 from seatrial.report.terminal import evidence
 from seatrial.report.text import one_line
 from seatrial.spec.result import Result
@@ -28,7 +29,9 @@ def _case(result: Result) -> TestCase:
     seconds = result.duration.total_seconds() if result.duration else 0
     case = TestCase(one_line(result.id), classname=one_line(result.suite), time=seconds)
     if not result.passed:
-        element = _ELEMENTS[result.verdict](one_line(result.headline), result.cause or result.verdict)
+        kind = _ELEMENTS[result.verdict] if is_red(result) else Skipped
+        prefix = "" if is_red(result) else f"{result.verdict} in quarantine: "
+        element = kind(one_line(prefix + result.headline), result.cause or result.verdict)
         element.text = "\n".join(evidence(result))
         case.result = [element]
     return case

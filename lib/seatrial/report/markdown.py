@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from seatrial.judge.health import is_red
 from seatrial.report import text
 from seatrial.spec.result import Result, Verdict
 
@@ -13,13 +14,14 @@ _WORST_FIRST: tuple[Verdict, ...] = ("failed", "error", "cancelled", "skipped", 
 
 
 def worst_first(results: Sequence[Result]) -> list[Result]:
-    return sorted(results, key=lambda result: _WORST_FIRST.index(result.verdict))
+    return sorted(results, key=lambda result: (not is_red(result), _WORST_FIRST.index(result.verdict)))
 
 
 def summary(results: Sequence[Result]) -> str:
     """One plain line, such as "2 failed, 1 skipped, 27 passed"."""
-    counts = Counter(result.verdict for result in results)
-    return ", ".join(f"{counts[word]} {word}" for word in _WORST_FIRST if counts[word]) or "no tests"
+    counts = Counter(r.verdict if r.passed or is_red(r) else "quarantined" for r in results)
+    words = (*_WORST_FIRST[:-1], "quarantined", "passed")
+    return ", ".join(f"{counts[word]} {word}" for word in words if counts[word]) or "no tests"
 
 
 def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
@@ -27,12 +29,12 @@ def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
     ordered = worst_first(results)
     rows = [
         {
-            "test": _literal(result.id),
+            "test": literal(result.id),
             "verdict": text.verdict(result),
             "cause": result.cause or "",
-            "headline": _literal(result.headline),
+            "headline": literal(result.headline),
             "time": text.duration(result.duration),
-            "output": _literal(result.output or ""),
+            "output": literal(result.output or ""),
         }
         for result in ordered[:MAX_ROWS]
     ]
@@ -42,7 +44,7 @@ def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
     return rows
 
 
-def _literal(value: str) -> str:
+def literal(value: str) -> str:
     """What could be markup goes in a code span, where Markdown makes no link, image or HTML of it."""
     if not _MARKUP.search(line := text.one_line(value)):
         return line

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from seatrial import storage
+from seatrial.judge.health import is_red
 from seatrial.report import text
 from seatrial.report.markdown import summary, worst_first
 from seatrial.spec.errors import InfraError
@@ -17,8 +18,7 @@ COLOURS = {"passed": "green", "failed": "red", "error": "magenta", "skipped": "y
 
 
 def verdict_line(result: Result) -> Text:
-    flaky = "flaky" if result.flaky else None
-    notes = ", ".join(filter(None, [text.duration(result.duration), result.cause, flaky]))
+    notes = ", ".join(filter(None, [text.duration(result.duration), result.cause, *text.marks(result)]))
     return Text.assemble(
         (f"{result.verdict:<9} ", COLOURS[result.verdict]),
         (text.one_line(result.id), "bold"),
@@ -32,6 +32,8 @@ def evidence(result: Result) -> list[str]:
     lines = [c.message for c in result.checks if not c.passed and c.message not in result.headline]
     lines = [text.one_line(line) for line in lines[:LOG_LINES]]
     lines += map(text.one_line, result.changes)
+    if result.quarantine:
+        lines.append(text.one_line(f"in quarantine: {result.quarantine}"))
     if result.log:
         try:
             lines += [f"| {text.printable(line)[:500]}" for line in storage.tail(result.log, LOG_LINES)]
@@ -53,7 +55,7 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
     for result in results:
         for warning in result.warnings:
             console.print(Text(text.one_line(f"warning: {result.id}: {warning}"), "yellow"), soft_wrap=True)
-    colour = "green" if all(result.passed for result in results) else "red"
+    colour = "red" if any(map(is_red, results)) else "green"
     console.print(Text(f"{text.one_line(results[0].suite)}: {summary(results)}", f"bold {colour}"))
 
 

@@ -32,7 +32,11 @@ def duration(span: timedelta | None) -> str:
 
 
 def verdict(result: Result) -> str:
-    return f"{result.verdict} (flaky)" if result.flaky else result.verdict
+    return f"{result.verdict} ({', '.join(marks(result))})" if marks(result) else result.verdict
+
+
+def marks(result: Result) -> list[str]:
+    return ["flaky"] * result.flaky + ["quarantined"] * (result.quarantine is not None)
 
 
 def count(number: int, noun: str) -> str:

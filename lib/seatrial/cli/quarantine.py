@@ -1,0 +1,99 @@
+"""`seatrial quarantine`."""
+
+import datetime as dt
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from seatrial.cli import options, output
+from seatrial.cli.history import read_history, site_of
+from seatrial.report import text
+from seatrial.report.terminal import print_table
+from seatrial.spec.errors import BadInput, InfraError, suggest
+
+if TYPE_CHECKING:
+    from seatrial.site.block import Site
+
+MAX_DAYS = 366  # past this it is a mistyped year, or a test to delete
+KNOWN_DAYS = 30
+
+
+def quarantine(
+    suite: str | None = None,
+    glob: str | None = None,
+    /,
+    *,
+    reason: str | None = None,
+    until: str | None = None,
+    remove: bool = False,
+    site: options.SiteRef = None,
+    json: options.Json = False,
+) -> None:
+    """List the tests that do not turn their suite red, or add or remove some.
+
+    Parameters
+    ----------
+    suite
+        A suite's name.
+    glob
+        A test's id, or a glob, to add or remove.
+    reason
+        Why it is in quarantine.
+    until
+        The last night of the quarantine, as YYYY-MM-DD in UTC.
+    remove
+        End the quarantine of this glob.
+    """
+    today = dt.datetime.now(dt.UTC).date()
+    if not (suite and glob) and (reason or until or remove or glob is not None):
+        raise BadInput("name the tests, as in: seatrial quarantine SUITE 'GLOB'")
+    if remove and (reason or until):
+        raise BadInput("--remove takes no --reason or --until; leave them out")
+    opened = site_of(site)
+    from seatrial.engine import quarantine as store
+
+    if suite and glob and remove:
+        entries = {entry.glob: entry for entry in store.read(opened, suite)}
+        if glob not in entries:
+            fix = suggest(glob, entries) if entries else "see `seatrial quarantine`"
+            raise BadInput(f"{suite} has no quarantine of {glob!r}; {fix}")
+        store.remove(opened, entries[glob])
+    elif suite and glob:
+        if not (reason and reason.strip() and until):
+            raise BadInput("a quarantine has a reason and an end; add --reason TEXT --until YYYY-MM-DD")
+        last = _last_night(until, today)
+        store.add(opened, store.Quarantine(suite=suite, glob=glob, reason=text.one_line(reason), until=last))
+        _warn_if_unknown(opened, suite, glob)
+    listed = store.read(opened, suite)
+    if json:
+        output.print_json([each.model_dump(mode="json") | {"expired": each.until < today} for each in listed])
+    elif listed:
+        rows = [
+            each.model_dump(mode="json")
+            | ({"until": f"{each.until} (expired)"} if each.until < today else {})
+            for each in listed
+        ]
+        print_table(output.console(), rows)
+    else:
+        print(text.one_line(f"Nothing{f' of {suite}' if suite else ''} is in quarantine."))
+
+
+def _last_night(until: str, today: dt.date) -> dt.date:
+    try:
+        last = dt.date.fromisoformat(until.strip())
+    except ValueError:
+        raise BadInput(f"--until {until!r} is not a date; write YYYY-MM-DD") from None
+    if not 0 <= (last - today).days <= MAX_DAYS:
+        raise BadInput(f"--until {last} is past or too far; give a date within {MAX_DAYS} days from {today}")
+    return last
+
+
+def _warn_if_unknown(site: "Site", suite: str, glob: str) -> None:
+    """It is kept all the same: the test may be new, and the history may be down."""
+    try:
+        ids = {result.id for result in read_history(site, None, suite, KNOWN_DAYS)}
+    except (BadInput, InfraError) as error:
+        output.warn(str(error))
+        return
+    if not any(id == glob or fnmatchcase(id, glob) for id in ids):
+        hint = f"; {suggest(glob, ids)}" if ids else ""
+        output.warn(f"{glob!r} matches no test that {suite} has run in {KNOWN_DAYS} days{hint}")

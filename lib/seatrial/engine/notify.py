@@ -1,0 +1,190 @@
+"""Tell teams what has changed, once. What they have been told is kept under the site's output."""
+
+import asyncio
+import datetime as dt
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import httpx
+from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.core import Block
+from pydantic import BaseModel, ValidationError
+
+from seatrial import storage
+from seatrial.judge import incidents
+from seatrial.report.markdown import literal
+from seatrial.report.text import count, one_line
+from seatrial.site.block import Site
+from seatrial.spec.errors import InfraError
+from seatrial.spec.names import distinct_slug
+from seatrial.spec.result import Result
+
+MAX_LINES = 10  # under each heading: a chat is no place for a list of 300
+SEND_SECONDS = 60
+FAILING, BLOCKED, RECOVERED, LEAKED = "Newly failing", "Could not run", "Recovered", "Not deleted"
+
+
+class Standing(BaseModel):
+    """What a team believes of a test."""
+
+    date: dt.date
+    failing: bool = False
+    blocked: bool = False  # by the infrastructure, which does not make a failure new again
+
+
+class Told(BaseModel):
+    """This is a stored format."""
+
+    team: str | None = None
+    tests: dict[str, Standing] = {}
+
+
+async def of_suite(site: Site, team: str, results: Sequence[Result], leaks: Sequence[str] = ()) -> None:
+    """One message for a run, if it has news. News that could not be sent is news again in the next run."""
+    results = [result for result in results if not result.trial]
+    if not (site.notify and results):
+        return
+    suite = results[0].suite
+    told = await _told(site, suite)
+    told.team = team
+    news = _news(told, results)
+    leaks = [name for name in leaks if not await _is_marked(site, stuck(name))]
+    sections = {
+        FAILING: [_failure(result) for result in news[FAILING]],
+        BLOCKED: _faults(news[BLOCKED], results),
+        RECOVERED: [plain(result.id) for result in news[RECOVERED]],
+        LEAKED: [f"{plain(name)} may still hold hardware; the janitor will try again" for name in leaks],
+    }
+    counts = {heading: len(leaks if heading == LEAKED else news[heading]) for heading in sections}
+    if any(counts.values()):
+        gist = ", ".join(f"{number} {heading.lower()}" for heading, number in counts.items() if number)
+        body = "\n\n".join(f"{heading}:\n{_listed(lines)}" for heading, lines in sections.items() if lines)
+        await _send(site, team, f"{suite}, {results[0].date}: {gist}", body)
+    await asyncio.to_thread(storage.write, _suite_url(site, suite), told.model_dump_json().encode())
+    for name in leaks:
+        await _mark(site, stuck(name))
+
+
+async def once(site: Site, team: str | None, subject: str, lines: Mapping[str, str]) -> None:
+    """Send the lines whose keys have not been sent before."""
+    if not _block_for(site, team):
+        return
+    if new := {key: line for key, line in lines.items() if not await _is_marked(site, key)}:
+        await _send(site, team, subject, _listed([plain(line) for line in new.values()]))
+    for key in new:
+        await _mark(site, key)
+
+
+async def forget(site: Site, key: str) -> None:
+    """What this key stands for is over, so the next time is news."""
+    if await _is_marked(site, key):
+        await asyncio.to_thread(storage.remove, _mark_url(site, key))
+
+
+async def team_of(site: Site, suite: str) -> str | None:
+    """As of the suite's latest run."""
+    return (await _told(site, suite)).team
+
+
+def stuck(workload_name: str) -> str:
+    """The key of a failed delete, which a run and the janitor may both meet."""
+    return f"stuck-{workload_name}"
+
+
+def plain(text: str) -> str:
+    """Slack reads mentions and links even in a code span, and a custom webhook fills in {{its secrets}}."""
+    text = re.sub(r"<(?=[^\s=])", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}", one_line(text))
+    return literal(re.sub(r"@|\{(?=\{)", "\\g<0>\N{ZERO WIDTH SPACE}", text.replace("`", "'")))
+
+
+def _news(told: Told, results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Also brings `told` up to date."""
+    news = defaultdict(list)
+    for result in results:
+        before = told.tests.get(result.id) or Standing(date=result.date)
+        if result.date < before.date or result.verdict in ("skipped", "cancelled"):
+            continue
+        now = Standing(date=result.date)
+        if result.quarantine is None:
+            now.blocked = result.verdict == "error"
+            now.failing = before.failing if now.blocked else not result.passed
+            if now.failing and not before.failing:
+                news[FAILING].append(result)
+            elif now.blocked and not before.blocked:
+                news[BLOCKED].append(result)
+            elif result.passed and (before.failing or before.blocked):
+                news[RECOVERED].append(result)
+        told.tests[result.id] = now
+    return news
+
+
+def _failure(result: Result) -> str:
+    lines = [f"{plain(result.id)} ({result.cause}, blame: {result.blame}): {plain(result.headline)}"]
+    if result.changes:
+        lines.append(f"Since its last pass: {plain('; '.join(result.changes))}")
+    if result.link:
+        lines.append(one_line(result.link))
+    return "\n  ".join(lines)
+
+
+def _faults(new: Sequence[Result], results: Sequence[Result]) -> list[str]:
+    """An incident counts all the tests that it hit, those in quarantine too."""
+    ids = {result.id for result in new}
+    hit = [result for tests in incidents.find(results) if ids & {r.id for r in tests} for result in tests]
+    alone = ids - {result.id for result in hit}
+    return [*map(plain, incidents.describe(hit)), *(_failure(result) for result in new if result.id in alone)]
+
+
+def _listed(lines: Sequence[str]) -> str:
+    rest = [f"and {count(len(lines) - MAX_LINES, 'other')}"] if len(lines) > MAX_LINES else []
+    return "\n".join(f"- {line}" for line in [*lines[:MAX_LINES], *rest])
+
+
+def _block_for(site: Site, team: str | None) -> str | None:
+    return site.notify.get(team or "*") or site.notify.get("*")
+
+
+async def _send(site: Site, team: str | None, subject: str, body: str) -> None:
+    """A block's own errors quote its URL, which is a secret, so they are not passed on."""
+    if not (name := _block_for(site, team)):
+        return
+    try:
+        block = await Block.aload(name)
+    except Exception as error:
+        why = f"the block {name!r} does not load ({type(error).__name__})"
+        raise InfraError(f"{why}; create it, or correct the site's notify", "config") from None
+    if not isinstance(block, NotificationBlock):
+        raise InfraError(f"{name!r} is not a notification block; correct the site's notify", "config")
+    try:
+        async with asyncio.timeout(SEND_SECONDS):
+            with block.raise_on_failure():
+                await block.notify(body, subject)
+    except Exception as error:
+        refused = isinstance(error, httpx.HTTPStatusError) and f"HTTP {error.response.status_code}"
+        why = refused or type(error).__name__
+        raise InfraError(f"the block {name!r} did not send ({why}); check its address") from None
+
+
+async def _told(site: Site, suite: str) -> Told:
+    url = _suite_url(site, suite)
+    try:
+        return Told.model_validate_json(await asyncio.to_thread(storage.read, url) or b"{}")
+    except ValidationError:
+        raise InfraError(f"{url} is damaged; delete it", "config") from None
+
+
+async def _is_marked(site: Site, key: str) -> bool:
+    return await asyncio.to_thread(storage.read, _mark_url(site, key)) is not None
+
+
+async def _mark(site: Site, key: str) -> None:
+    await asyncio.to_thread(storage.write, _mark_url(site, key), key.encode())
+
+
+def _suite_url(site: Site, suite: str) -> str:
+    return f"{site.output_root}records/told/{site.name}/suites/{distinct_slug(suite, 100)}.json"
+
+
+def _mark_url(site: Site, key: str) -> str:
+    return f"{site.output_root}records/told/{site.name}/events/{distinct_slug(key, 100)}"
