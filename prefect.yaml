@@ -70,3 +70,22 @@ deployments:
     name: tpu
     job_variables: {image: 'us-docker.pkg.dev/my-project/seatrial/flows:latest', namespace: seatrial}
   build: []
+- name: prod
+  entrypoint: flows/upkeep/digest.py:digest
+  parameters: {site: prod}
+  tags: [upkeep]
+  schedules:
+  - {slug: cron, cron: 0 14 * * *, timezone: UTC}
+  work_pool:
+    name: tpu
+    job_variables: {image: 'us-docker.pkg.dev/my-project/seatrial/flows:latest', namespace: seatrial}
+  build: []
+- name: prod
+  entrypoint: flows/upkeep/bisect.py:bisect
+  parameters: {site: prod}
+  tags: [upkeep]
+  schedules: []
+  work_pool:
+    name: tpu
+    job_variables: {image: 'us-docker.pkg.dev/my-project/seatrial/flows:latest', namespace: seatrial}
+  build: []
