@@ -29,7 +29,7 @@ def ruling(workload, events):
     for event in events:
         if not clocks.over:
             clocks.see(event)
-    return rule(workload.test, clocks.outcome(), [], [], "")
+    return rule(workload.test, clocks.outcome(), [], [], None)
 
 
 def verdict(workload, events):
