@@ -63,6 +63,7 @@ class Days:
         suite = self._definition
         run = Run(self._flow_run, self._site, suite.name, self._record, trial=True)
         run.owner, run.dataset = suite.owner, suite.dataset
+        run.team, run.code_version = suite.team, suite.code_version
         run.secrets, run.tests = self._secrets, {test.id: test for test in tests}
         runs[run.id] = run
         try:
@@ -92,12 +93,16 @@ async def _stop(run: Run, reason: BaseException) -> None:
 
 def _on(day: dt.date, test: Test) -> Test:
     """With an id of its own, a day has its own workload and record, and no baseline for NoRegression."""
+
+    def named(id: str) -> str:
+        return f"{id if len(id) < 180 else distinct_slug(id, 180)}@{day}"  # an id has up to 200 characters
+
     checks = [
-        check.model_copy(update={"test": f"{check.test}@{day}"}) if isinstance(check, SameAs) else check
+        check.model_copy(update={"test": named(check.test)}) if isinstance(check, SameAs) else check
         for check in test.checks
     ]
-    needs = tuple(f"{id}@{day}" for id in test.needs)
-    changes = {"explicit_id": f"{test.id}@{day}", "needs": needs, "after": (), "checks": tuple(checks)}
+    needs = tuple(map(named, test.needs))
+    changes = {"explicit_id": named(test.id), "needs": needs, "after": (), "checks": tuple(checks)}
     return test.model_copy(update=changes)
 
 
