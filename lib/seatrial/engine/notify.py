@@ -150,7 +150,7 @@ async def _send(site: Site, team: str | None, subject: str, body: str) -> None:
     if not (name := _block_for(site, team)):
         return
     try:
-        block = await Block.aload(name)
+        block: object = await Block.aload(name)
     except Exception as error:
         why = f"the block {name!r} does not load ({type(error).__name__})"
         raise InfraError(f"{why}; create it, or correct the site's notify", "config") from None
@@ -168,8 +168,9 @@ async def _send(site: Site, team: str | None, subject: str, body: str) -> None:
 
 async def _told(site: Site, suite: str) -> Told:
     url = _suite_url(site, suite)
+    data = await asyncio.to_thread(storage.read, url)
     try:
-        return Told.model_validate_json(await asyncio.to_thread(storage.read, url) or b"{}")
+        return Told.model_validate_json(data or b"{}")
     except ValidationError:
         raise InfraError(f"{url} is damaged; delete it", "config") from None
 
