@@ -31,6 +31,11 @@ def test_find_takes_globs_and_folders_and_sees_new_files(bucket):
     assert found[0].modified.tzinfo
 
 
+def test_a_page_is_served_as_one(bucket):
+    storage.write(f"{bucket}/report.html", b"<p>")
+    assert connection.filesystem().info(f"{bucket}/report.html")["contentType"] == "text/html"
+
+
 def test_trouble_is_an_os_error(bucket):
     with pytest.raises(OSError, match="no-such-bucket"):
         storage.write("gs://no-such-bucket/file", b"1")

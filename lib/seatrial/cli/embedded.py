@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from seatrial.site.block import Site
 
 LOOPBACK = "127.0.0.1"
+UI_PORT = 4200
 STOP_SECONDS = 30
 
 
@@ -37,6 +38,7 @@ class EmbeddedServer:
         os.environ.update(
             PREFECT_API_URL=f"{self.url}/api",
             PREFECT_HOME=str(folder()),
+            PREFECT_UI_URL=f"http://{LOOPBACK}:{UI_PORT}",  # for links, which outlive this server
             DO_NOT_TRACK="1",
             PREFECT_SERVER_ANALYTICS_ENABLED="false",
             PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",

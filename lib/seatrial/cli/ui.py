@@ -8,11 +8,11 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from seatrial.cli.embedded import EmbeddedServer
+from seatrial.cli.embedded import UI_PORT, EmbeddedServer
 from seatrial.spec.errors import BadInput
 
 
-def ui(*, port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 4200) -> None:
+def ui(*, port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = UI_PORT) -> None:
     """Serve Prefect's UI on this folder's local runs, until Ctrl-C.
 
     Parameters

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from mimetypes import guess_type
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
@@ -83,7 +84,8 @@ def write(url: str, data: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     with _filesystem(url) as filesystem:
         if is_url(url):
-            filesystem.pipe_file(url, data)
+            # So that a browser shows a report, and does not download it.
+            filesystem.pipe_file(url, data, content_type=guess_type(url)[0] or "application/octet-stream")
         else:
             draft = Path(url).with_name(f".{uuid4().hex}.tmp")
             append(str(draft), data)
