@@ -106,7 +106,7 @@ def edit_block(client, name, change):
 def test_it_saves_everything_once_and_a_dry_run_nothing(repo, prefect):
     foreseen = repo.deploy("--dry-run")
     assert repo.deploy() == foreseen
-    assert [change["action"] for change in foreseen.values()] == ["create"] * 8
+    assert [change["action"] for change in foreseen.values()] == ["create"] * 10
 
     assert Site.load(repo.site).targets["local"].capacity == 4
     assert prefect.read_work_pool(repo.pool).type == "kubernetes"
@@ -249,10 +249,7 @@ def test_plain_prefect_deploy_gives_the_same_and_keeps_a_pause(repo, prefect):
 def test_the_yaml_of_a_development_site_turns_no_schedule_on(offline):
     assert offline.command("--write-yaml", site="blocks/dev.py")[0] == 0
     deployments = yaml.safe_load(Path("prefect.yaml").read_text())["deployments"]
-    assert [each["active"] for deployment in deployments for each in deployment["schedules"]] == [
-        False,
-        False,
-    ]
+    assert [each["active"] for deployment in deployments for each in deployment["schedules"]] == [False] * 3
 
 
 def test_a_suite_that_needs_parameters_is_deployed_without_a_schedule(offline):
@@ -293,3 +290,15 @@ def test_a_profile_names_the_server_and_without_one_there_is_none(repo, prefect_
     assert status == 2 and "prefect cloud login" in err
     Path("profiles.toml").write_text(f'active = "mine"\n[profiles.mine]\nPREFECT_API_URL = "{prefect_url}"\n')
     assert repo.command("--dry-run")[0] == 0
+
+
+def test_the_digest_and_bisect_are_not_required(offline):
+    for name in ("digest", "bisect"):
+        Path(f"flows/upkeep/{name}.py").unlink()
+    without = project.read_project(Site(name="any"))
+    assert [entry.flow.name for entry in without.entries] == [
+        "nightly",
+        "seatrial-janitor",
+        "seatrial-revive",
+    ]
+    assert sum("there is no flows/upkeep" in warning for warning in without.warnings) == 2

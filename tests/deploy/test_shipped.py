@@ -74,11 +74,6 @@ def test_automations_cover_only_the_runs_of_the_sites_suites(monkeypatch, tag, r
     assert [trigger.covers(event) for trigger in triggers] == [covered, covered]
 
 
-def test_the_digest_and_bisect_are_deployed_but_not_required(project, monkeypatch):
+def test_the_digest_and_bisect_are_deployed(project):
     crons = {entry.flow.name: entry.cron for entry in project.entries if entry.parameters == {"site": "prod"}}
     assert (crons["seatrial-digest"], crons["seatrial-bisect"]) == ("0 14 * * *", None)
-    is_file = Path.is_file
-    monkeypatch.setattr(Path, "is_file", lambda path: path.stem not in ("digest", "bisect") and is_file(path))
-    without = read_project(project.site)
-    assert len(without.entries) == len(project.entries) - 2
-    assert sum("there is no flows/upkeep" in warning for warning in without.warnings) == 2

@@ -33,7 +33,6 @@ def _test(result: Result) -> dict[str, Any]:
         "headline": result.headline,
         "attempts": result.attempts,
         "flaky": result.flaky,
-        "quarantine": result.quarantine,
         "metrics": {name: _number(value) for name, value in result.metrics.items()},
         "checks": [
             {"metric": c.metric, "passed": c.passed, "message": c.message, "value": _number(c.value)}
