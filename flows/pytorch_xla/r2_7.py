@@ -181,7 +181,8 @@ def on_tpu(name: str, tpu: str, setup: str, run: str, hours: int, **fields: Any)
 
 def scripts(names: str) -> str:
     """Files in setup/, one after another."""
-    return "".join((Path(__file__).parent / "setup" / f"{name}.sh").read_text() for name in names.split())
+    text = "".join((Path(__file__).parent / "setup" / f"{name}.sh").read_text() for name in names.split())
+    return f"TORCH_INDEX={shlex.quote(files.TORCH_INDEX)}\n{text}" if "TORCH_INDEX" in text else text
 
 
 def with_file(test: Test, path: str, uri: str, parameter: str) -> Test:

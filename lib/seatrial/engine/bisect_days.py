@@ -12,6 +12,7 @@ from seatrial import storage
 from seatrial.engine import attempts
 from seatrial.engine.bisect_question import is_judged
 from seatrial.engine.context import runs
+from seatrial.engine.night import stop
 from seatrial.engine.plan import Plan
 from seatrial.engine.record import Record
 from seatrial.engine.run import Run
@@ -78,17 +79,11 @@ class Days:
                 await attempts.release(run, workload)
             return result
         except BaseException as error:
-            await attempts.uninterrupted(_stop(run, error))
+            await attempts.uninterrupted(stop(run, [], error))
             raise
         finally:
             await attempts.uninterrupted(run.disconnect())
             del runs[run.id]
-
-
-async def _stop(run: Run, reason: BaseException) -> None:
-    await asyncio.gather(*(attempts.abandon(run, workload, reason) for workload in list(run.live.values())))
-    if not await run.comes_back():
-        await attempts.tolerate(run, run.suite, "record the end of the run", run.record.end_round())
 
 
 def _on(day: dt.date, test: Test) -> Test:

@@ -35,7 +35,6 @@ async def run_suite(definition: Definition, parameters: dict[str, Any]) -> State
     try:
         site = await site_for(flow_run, parameters.get("site"))
         plan, secrets = await prepare(definition, site, parameters)
-        site.open_history(definition.dataset)  # refuses a bad name before any hardware is taken
         fields = {"owner": definition.owner, "dataset": definition.dataset, "trial": plan.trial}
         fields |= {"team": definition.team, "code_version": definition.code_version}
         run = await open_run(flow_run, site, definition.name, parameters.get("date"), **fields)
@@ -108,7 +107,7 @@ async def _run_all(run: Run, plan: Plan) -> None:
     try:
         await asyncio.gather(*tasks)
     except BaseException as error:
-        await attempts.uninterrupted(_stop(run, tasks, error))
+        await attempts.uninterrupted(stop(run, tasks, error))
         raise
     await _release_the_rest(run)
     await _end_round(run)
@@ -119,7 +118,7 @@ async def _under_way(run: Run) -> list[Workload]:
     return [entry.workload for entry in entries if isinstance(entry, Entry) and not entry.result]
 
 
-async def _stop(run: Run, tasks: Sequence[asyncio.Task[None]], reason: BaseException) -> None:
+async def stop(run: Run, tasks: Sequence[asyncio.Task[None]], reason: BaseException) -> None:
     """Each test deletes its own workload. They must all finish before Prefect closes the client."""
     for task in tasks:
         task.cancel()
