@@ -90,10 +90,11 @@ def advice(site: Site, results: Sequence[Result]) -> list[Advice]:
                 message = f"it has passed {passes} nights in a row; take it out of quarantine"
                 found.append(Advice("release", suite, id, message))
         elif (flakes := health.flakes(nights)) >= health.FLAKY_AFTER:
-            if not any(entry.matches(id) for entry in by_suite[suite]):
-                lately = min(len(health.judged(nights)), health.FLAKY_WINDOW)
-                message = f"it failed and then passed {flakes} times in {lately} nights; fix or quarantine it"
-                found.append(Advice("flaky", suite, id, message))
+            if any(entry.matches(id) for entry in by_suite[suite]):
+                continue
+            lately = min(len(health.judged(nights)), health.FLAKY_WINDOW)
+            message = f"it failed and then passed {flakes} times in {lately} nights; fix or quarantine it"
+            found.append(Advice("flaky", suite, id, message))
     return found
 
 
