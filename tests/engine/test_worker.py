@@ -16,7 +16,7 @@ from prefect.states import AwaitingRetry, Cancelling
 
 import seatrial
 from seatrial import Site
-from tests.engine.running import processes_of, subflows
+from tests.engine.running import logged, processes_of, subflows
 from tests.helpers import wait_for
 
 # Each test notes that it ran, waits for its gate, and exits with the number written there.
@@ -176,14 +176,12 @@ def test_a_retry_after_kill_9_re_attaches(run, home):
 
     run.open(a1=0, a2=0, a3=0, b1=0)
 
-    def retried():
-        # The worker reports the crash a second time, which undoes a retry made in between.
-        flow_run = run.client.read_flow_run(run.id)
-        if flow_run.run_count == 1 and flow_run.state.is_crashed():
-            run.retry()
-        return flow_run.run_count == 2 and "a3" in run.results
+    # The worker reports the crash a second time, which would undo a retry made in between.
+    def reported_again():
+        return any("memory allocation" in message for message in logged(run.client, run.id))
 
-    wait_for(retried, "the retry")
+    wait_for(reported_again, "the worker's second report")
+    run.retry()
     wait_for(lambda: run.client.read_flow_run(run.id).state.is_failed(), "the end")
     assert sorted(run.ran) == ["a1", "a2", "a3", "b1"], "coming back is no reason to run a failed test again"
     result = run.results["a1"]

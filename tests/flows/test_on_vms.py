@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prefect_kubernetes.credentials import KubernetesClusterConfig, KubernetesCredentials
 
-from blocks import prod
+from blocks import files, prod
 from seatrial import Test, storage
 from seatrial.engine.discover import find_suites
 from tests.engine.running import run_flow, run_tests
@@ -53,6 +53,7 @@ def run_suite(facts, site, vms, cluster, registry, monkeypatch):
         return run_flow(suite, site=site, **parameters)
 
     monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(files, "TORCH_INDEX", "https://index.invalid/whl/test/cpu")
     # Not under tmp_path, which a user without privileges cannot reach.
     with tempfile.TemporaryDirectory(prefix="seatrial-image-") as folder:
         (image := Path(folder)).chmod(0o755)

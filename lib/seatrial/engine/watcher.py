@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
@@ -32,11 +33,11 @@ def watched(run: Run, subflow_id: str, test_id: str, work: asyncio.Task[Result])
 
 async def _watch(run: Run) -> None:
     out_of_touch = False
-    while True:
+    for poll in count():
         await asyncio.sleep(POLL_SECONDS)
         try:
             async with get_client() as client:
-                if out_of_touch:
+                if out_of_touch or poll % 4 == 0:  # a run that another process has taken is Running too
                     _react(run, await client.read_flow_run(run.flow_run.id))
                 changed = {
                     "id": {"any_": [run.id, *run.subflows]},
