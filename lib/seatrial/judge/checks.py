@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from seatrial.judge.curves import compare
 from seatrial.judge.measure import measure
 from seatrial.judge.regression import check_regression
+from seatrial.judge.wording import none_picked, result_for, suggest_metric, with_tally
 from seatrial.spec.checks import Check, Threshold
-from seatrial.spec.errors import suggest
 from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import CheckResult, Result
 from seatrial.spec.series import Reading, Series
@@ -16,9 +16,8 @@ from seatrial.spec.series import Reading, Series
 
 @dataclass
 class References:
-    curves: dict[str, list[Series] | str] = field(
-        default_factory=dict
-    )  # by a check's `reference`; or why none
+    # By a check's `reference`: its curves, or why there are none.
+    curves: dict[str, list[Series] | str] = field(default_factory=dict)
     past: Sequence[Result] = ()
 
 
@@ -26,19 +25,16 @@ def check_all(
     checks: Sequence[Check], readings: Sequence[Reading], references: References | None = None
 ) -> list[CheckResult]:
     """One result a check, for its worst series."""
-    results = [_check(check, readings, references or References()) for check in checks]
-    return [result.model_copy(update={"message": _on_one_line(result.message)}) for result in results]
+    return [_check(check, readings, references or References()) for check in checks]
 
 
 def _check(check: Check, readings: Sequence[Reading], references: References) -> CheckResult:
     named = [series for reading in readings for series in reading.series if series.metric == check.metric]
     if not named:
-        return _result(check, False, _missing(check.metric, readings))
+        return result_for(check, False, _missing(check.metric, readings))
     picked = [series for series in named if series.is_picked_by(check)]
     if not picked:
-        wanted = ", ".join(f"{name}={value}" for name, value in check.where.items())
-        there = ", ".join(series.label for series in named[:5]) + (", …" if len(named) > 5 else "")
-        return _result(check, False, f"no series of {check.metric} has {wanted}; found {there}")
+        return result_for(check, False, none_picked(check, [series.label for series in named]))
     if isinstance(check, Threshold):
         return _thresholds(check, picked)
     if isinstance(check, NoRegression):
@@ -47,9 +43,9 @@ def _check(check: Check, readings: Sequence[Reading], references: References) ->
         return check_regression(check, measure(readings), references.past)
     curves = references.curves[check.reference]
     if isinstance(curves, str):
-        return _result(check, False, f"{check.metric} cannot be compared: {curves}")
+        return result_for(check, False, f"{check.metric} cannot be compared: {curves}")
     if not (reference := [series for series in curves if series.is_picked_by(check)]):
-        return _result(
+        return result_for(
             check, False, f"{check.metric} cannot be compared: the {check.reference} has no such curve"
         )
     return compare(check, picked, reference)
@@ -62,18 +58,14 @@ def _diverged(check: NoRegression, reading: Reading) -> CheckResult | None:
         if series.is_picked_by(check) and (index := series.first_not_finite()) is not None:
             value = float(series.values[index])
             found = f"{series.label} is {'NaN' if math.isnan(value) else value} at step {series.steps[index]}"
-            return _result(check, False, f"{found}; it must be finite", value)
+            return result_for(check, False, f"{found}; it must be finite", value)
     return None
 
 
 def _thresholds(check: Threshold, picked: Sequence[Series]) -> CheckResult:
     results = [_threshold(check, series) for series in picked]
     worst = max(results, key=lambda result: _excess(check, result.value))
-    if len(results) == 1:
-        return worst
-    count = "all" if worst.passed else f"{sum(not result.passed for result in results)} of"
-    message = f"{worst.message} ({count} {len(results)} series {'passed' if worst.passed else 'failed'})"
-    return _result(check, worst.passed, message, worst.value)
+    return result_for(check, worst.passed, with_tally(worst, results), worst.value)
 
 
 def _excess(check: Threshold, value: float | None) -> tuple[bool, float]:
@@ -91,13 +83,13 @@ def _threshold(check: Threshold, whole: Series) -> CheckResult:
         message = (
             f"{whole.label} has no value after skip_first={check.skip_first}: it has {len(whole.values)}"
         )
-        return _result(check, False, message)
+        return result_for(check, False, message)
     limits = {"at least": check.at_least, "at most": check.at_most}
     wanted = " and ".join(f"{words} {limit:.15g}" for words, limit in limits.items() if limit is not None)
     if (index := series.first_not_finite()) is not None:
         value = float(series.values[index])
         found = f"{series.label} is {_show(value, check)} at step {series.steps[index]}"
-        return _result(check, False, f"{found}; it must be finite and {wanted}", value)
+        return result_for(check, False, f"{found}; it must be finite and {wanted}", value)
     value = series.reduced(check.reduce)
     if check.reduce in ("mean", "median"):
         when = f"over steps {series.steps.min()} to {series.steps.max()}"
@@ -107,7 +99,7 @@ def _threshold(check: Threshold, whole: Series) -> CheckResult:
     subject = series.label if check.reduce == "last" else f"the {check.reduce} of {series.label}"
     passed = _holds(check, value)
     limit = f", which is {wanted}" if passed else f"; it must be {wanted}"
-    return _result(check, passed, f"{subject} is {_show(value, check)} {when}{limit}", value)
+    return result_for(check, passed, f"{subject} is {_show(value, check)} {when}{limit}", value)
 
 
 def _holds(check: Threshold, value: float) -> bool:
@@ -129,15 +121,5 @@ def _missing(metric: str, readings: Sequence[Reading]) -> str:
         return f"{metric} could not be read: {problem}"
     places = " and ".join(reading.looked_in for reading in readings)
     names = {series.metric for reading in readings for series in reading.series}
-    # To a person, "loss" is nearest to "learning/loss", however few letters they share.
-    same_end = {name for name in names if name.split("/")[-1].lower() == metric.split("/")[-1].lower()}
-    hint = f"did you mean {min(same_end)!r}?" if same_end else suggest(metric, names)
+    hint = suggest_metric(metric, names)
     return f"{metric} is missing: looked in {places}" + (f"; {hint}" if names else "")
-
-
-def _result(check: Check, passed: bool, message: str, value: float | None = None) -> CheckResult:
-    return CheckResult(metric=check.metric, passed=passed, message=message, value=value)
-
-
-def _on_one_line(message: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)

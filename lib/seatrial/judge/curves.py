@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.judge.wording import result_for
 from seatrial.spec.checks import Golden, SameAs
 from seatrial.spec.result import CheckResult
 from seatrial.spec.series import Series
@@ -19,10 +20,10 @@ def compare(check: Golden | SameAs, tonight: Sequence[Series], reference: Sequen
     if len(wanted) == 1 and (len(tonight) == 1 or not reference[0].dimensions):
         wanted = {series.label: reference[0] for series in tonight}
     if absent := wanted.keys() - {series.label for series in tonight}:
-        return _failed(check, f"{min(absent)} is missing, and {name} has it")
+        return result_for(check, False, f"{min(absent)} is missing, and {name} has it")
     for series in tonight:
         if series.label not in wanted:
-            return _failed(check, f"{name} has no {series.label}")
+            return result_for(check, False, f"{name} has no {series.label}")
         result = _compare(check, series, wanted[series.label], name)
         if not result.passed:
             break
@@ -33,15 +34,19 @@ def _compare(check: Golden | SameAs, whole: Series, reference: Series, name: str
     ours, theirs = (each.numbered().without_first(check.skip_first) for each in (whole, reference))
     if (index := ours.first_not_finite()) is not None:
         value = float(ours.values[index])
-        return _failed(
-            check, f"{whole.label} is {_show(value)} at step {ours.steps[index]}; it must be finite", value
+        return result_for(
+            check,
+            False,
+            f"{whole.label} is {_show(value)} at step {ours.steps[index]}; it must be finite",
+            value,
         )
     if not len(ours.values) or not len(theirs.values):
         who = name if len(ours.values) else whole.label
-        return _failed(check, f"{who} has no value after skip_first={check.skip_first}")
+        return result_for(check, False, f"{who} has no value after skip_first={check.skip_first}")
     if (index := theirs.first_not_finite()) is not None:
-        return _failed(
+        return result_for(
             check,
+            False,
             f"{whole.label} cannot be compared: in {name} it is not finite at step {theirs.steps[index]}",
         )
     if isinstance(check, SameAs) and check.reduce:
@@ -50,7 +55,9 @@ def _compare(check: Golden | SameAs, whole: Series, reference: Series, name: str
     ours, theirs = ours.by_step(), theirs.by_step()
     if len(missing := np.setdiff1d(theirs.steps, ours.steps)):
         count = f"{len(missing)} of {len(theirs.steps)} steps are missing"
-        return _failed(check, f"{whole.label} has no value at step {missing[0]}, and {name} has ({count})")
+        return result_for(
+            check, False, f"{whole.label} has no value at step {missing[0]}, and {name} has ({count})"
+        )
     values = ours.values[np.searchsorted(ours.steps, theirs.steps)]
     off = np.abs(values - theirs.values) > _allowed(check, theirs.values)
     at = int(off.argmax()) if off.any() else -1
@@ -73,14 +80,8 @@ def _within(
     # With a tight tolerance, six digits would show two equal numbers.
     show = repr if not passed and _show(value) == _show(reference) else _show
     limit = f"{', which is' if passed else '; it must be'} within {allowed:.3g} of {show(reference)}, as in {name}"
-    return CheckResult(
-        metric=check.metric, passed=passed, message=f"{subject} is {show(value)}{when}{limit}", value=value
-    )
+    return result_for(check, passed, f"{subject} is {show(value)}{when}{limit}", value)
 
 
 def _show(value: float) -> str:
     return "NaN" if math.isnan(value) else f"{value:.6g}"
-
-
-def _failed(check: Golden | SameAs, message: str, value: float | None = None) -> CheckResult:
-    return CheckResult(metric=check.metric, passed=False, message=message, value=value)

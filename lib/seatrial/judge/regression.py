@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from seatrial.judge.wording import none_picked, result_for, suggest_metric, with_tally
 from seatrial.spec.errors import suggest
 from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import CheckResult, Measurement, Result
@@ -45,17 +46,14 @@ def check_regression(
     """The result for the worst series. `past` is one result a night, oldest first."""
     picked = _pick(check, tonight)
     if problem := _problem(check, tonight, picked):
-        return _result(check, False, problem)
+        return result_for(check, False, problem)
     earlier = _earlier(check, picked, past)
     judged = [_judge(check, series, nights) for series, nights in zip(picked, earlier, strict=True)]
     _, worst = max(judged, key=lambda pair: (not pair[1].passed, pair[0]))
-    message = worst.message
-    if len(judged) > 1:
-        count = "all" if worst.passed else f"{sum(not result.passed for _, result in judged)} of"
-        message += f" ({count} {len(judged)} series {'passed' if worst.passed else 'failed'})"
+    message = with_tally(worst, [result for _, result in judged])
     if not any(earlier) and any(r.passed and _pick(check, r.measurements) for r in past):
         message += "; earlier nights have other dimensions, so name those that last with by=[…]"
-    return _result(check, worst.passed, message, worst.value)
+    return result_for(check, worst.passed, message, worst.value)
 
 
 def _pick(check: NoRegression, measurements: Sequence[Measurement]) -> list[Measurement]:
@@ -66,14 +64,10 @@ def _pick(check: NoRegression, measurements: Sequence[Measurement]) -> list[Meas
 def _problem(check: NoRegression, tonight: Sequence[Measurement], picked: list[Measurement]) -> str | None:
     named = [m for m in tonight if m.metric == check.metric]
     if not named:
-        names = {m.metric for m in tonight}
-        same_end = [n for n in names if n.split("/")[-1].lower() == check.metric.split("/")[-1].lower()]
-        hint = f"did you mean {min(same_end)!r}?" if same_end else suggest(check.metric, names)
+        hint = suggest_metric(check.metric, {m.metric for m in tonight})
         return f"{check.metric} is missing from the recorded metrics; {hint}"
     if not picked:
-        wanted = ", ".join(f"{name}={value}" for name, value in check.where.items())
-        there = ", ".join(m.label for m in named[:5]) + (", …" if len(named) > 5 else "")
-        return f"no series of {check.metric} has {wanted}; found {there}"
+        return none_picked(check, [m.label for m in named])
     dimensions = {name for m in picked for name in m.dimensions}
     if unknown := [name for name in check.by or () if name not in dimensions]:
         return f"{check.metric} has no dimension {unknown[0]!r} for by=; {suggest(unknown[0], dimensions)}"
@@ -109,11 +103,13 @@ def _judge(check: NoRegression, series: Measurement, nights: list[_Night]) -> tu
     """With how bad it is: the share of the allowed margin that tonight uses."""
     if not math.isfinite(series.value):
         shown = "NaN" if math.isnan(series.value) else series.value
-        return math.inf, _result(check, False, f"{series.label} is {shown}; it must be finite", series.value)
+        return math.inf, result_for(
+            check, False, f"{series.label} is {shown}; it must be finite", series.value
+        )
     levels = _levels(nights, check.nights)
     if (count := sum(map(len, levels))) < MIN_NIGHTS:
         short = f"history is too short to judge it ({count} of {MIN_NIGHTS} nights)"
-        return 1, _result(check, True, f"{series.label} is {series.value:.6g}; {short}", series.value)
+        return 1, result_for(check, True, f"{series.label} is {series.value:.6g}; {short}", series.value)
 
     baseline = median(levels[-1])
     margin = max(_noise_margin(levels, baseline), (check.tolerance + 1e-12) * abs(baseline))
@@ -143,7 +139,7 @@ def _judge(check: NoRegression, series: Measurement, nights: list[_Night]) -> tu
         message += f"; it should be {wanted}, and fails after {check.nights} such nights in a row"
     else:
         message += f"; it must be {wanted}; if this level is meant, run `seatrial accept`"
-    return (baseline - value) / (margin or 1e-300), _result(check, passed, message, series.value)
+    return (baseline - value) / (margin or 1e-300), result_for(check, passed, message, series.value)
 
 
 def _levels(nights: list[_Night], in_a_row: int) -> list[list[float]]:
@@ -179,8 +175,3 @@ def _noise_margin(levels: list[list[float]], baseline: float) -> float:
     moves = set() if deviation else {float(f"{residual:.6g}") for residual in residuals}
     step = min((move for move in moves if move > 0 and -move in moves), default=0)
     return max(margin, step) * (1 + 4 / len(residuals))  # wider while the baseline is uncertain
-
-
-def _result(check: NoRegression, passed: bool, message: str, value: float | None = None) -> CheckResult:
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
-    return CheckResult(metric=check.metric, passed=passed, message=line, value=value)

@@ -1,0 +1,33 @@
+"""What the messages of different checks have in common."""
+
+from collections.abc import Collection, Sequence
+
+from seatrial.spec.checks import Check
+from seatrial.spec.errors import suggest
+from seatrial.spec.result import CheckResult
+
+
+def result_for(check: Check, passed: bool, message: str, value: float | None = None) -> CheckResult:
+    """Its message stays on one line, whatever a metric is called."""
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+    return CheckResult(metric=check.metric, passed=passed, message=line, value=value)
+
+
+def suggest_metric(metric: str, names: Collection[str]) -> str:
+    # To a person, "loss" is nearest to "learning/loss", however few letters they share.
+    same_end = [name for name in names if name.split("/")[-1].lower() == metric.split("/")[-1].lower()]
+    return f"did you mean {min(same_end)!r}?" if same_end else suggest(metric, names)
+
+
+def none_picked(check: Check, labels: Sequence[str]) -> str:
+    wanted = ", ".join(f"{name}={value}" for name, value in check.where.items())
+    there = ", ".join(labels[:5]) + (", …" if len(labels) > 5 else "")
+    return f"no series of {check.metric} has {wanted}; found {there}"
+
+
+def with_tally(worst: CheckResult, results: Sequence[CheckResult]) -> str:
+    """The message of the worst series and, if there are several, how the others did."""
+    if len(results) == 1:
+        return worst.message
+    count = "all" if worst.passed else f"{sum(not result.passed for result in results)} of"
+    return f"{worst.message} ({count} {len(results)} series {'passed' if worst.passed else 'failed'})"
