@@ -140,6 +140,32 @@ class TestEnding(OnCluster):
         events = await follow(backend, workload)
         assert (verdict(workload, events), printed(events)) == (PASSED, b"done\n")
 
+    @pytest.mark.parametrize("while_listing", [False, True])
+    async def test_a_failure_that_the_watch_missed_comes_before_the_removals_that_it_caused(
+        self, cluster, backend, fragile_and_stubborn, gate, monkeypatch, while_listing
+    ):
+        workload, pods = await fragile_and_stubborn()
+        gate.open()
+        [failed] = await self.pods(1, "Failed")
+        # The watch's first event: the other pod's deletion, in the same second.
+        removed = pods[1]
+        stamp = failed["status"]["containerStatuses"][0]["state"]["terminated"]["finishedAt"]
+        removed["metadata"]["deletionTimestamp"] = stamp
+        removed["metadata"]["resourceVersion"] = str(2**62)
+        refresh = ObjectCache.refresh
+
+        async def after_the_event(cache, kube):
+            monkeypatch.setattr(ObjectCache, "refresh", refresh)
+            if while_listing:
+                asyncio.get_running_loop().call_soon(cache.update, "Pod", removed)
+            else:
+                cache.update("Pod", removed)
+            await refresh(cache, kube)
+
+        monkeypatch.setattr(ObjectCache, "refresh", after_the_event)
+        events = await follow(backend, workload)
+        assert (verdict(workload, events), codes(events)) == (("failed", "code", False), {0: 3})
+
     async def test_a_failure_before_a_preemption_stays_a_failure(
         self, cluster, backend, fragile_and_stubborn, gate
     ):

@@ -85,6 +85,7 @@ class ObjectCache:
         self._objects: dict[str, dict[str, CachedObject]] = {k: {} for k in (kind, "Job", "Pod", "Workload")}
         self._step = 0
         self.stale = True  # a change may have been missed
+        self._catching_up = False
         self.changed = False
         self.woken = asyncio.Event()  # by a change, or by a heartbeat
         # These two are kept until the monitor has used them, since Kueue may admit again at once.
@@ -103,16 +104,21 @@ class ObjectCache:
         self.woken.set()
 
     def update(self, kind: str, body: Json, gone: bool = False) -> None:
-        self._step += 1
         self._store(kind, body, gone)
+        self._next_step()
 
     def end_script(self, pod: CachedObject, container: str, terminated: Json) -> None:
         """Take a container for terminated, since its script has ended."""
         running = pod.state(container, "running") or pod.state(container, "terminated")
         pod.script_ends[container] = terminated | {"startedAt": running.get("startedAt")}
-        self._step += 1
         self._record_order(pod)
+        self._next_step()
         self.touch()
+
+    def _next_step(self) -> None:
+        # A missed change is older than the watch's events since, so they share a step with the list that finds it.
+        if not (self.stale or self._catching_up):
+            self._step += 1
 
     def _store(self, kind: str, body: Json, gone: bool = False) -> None:
         body["metadata"].pop("managedFields", None)
@@ -141,7 +147,7 @@ class ObjectCache:
 
     async def refresh(self, kube: Kube) -> None:
         """List the objects again. Pods come before their owners, so no effect is seen without its cause."""
-        self.stale = False
+        self._catching_up, self.stale = self.stale, False
         known = {kind: set(objects) for kind, objects in self._objects.items()}
         ours = f"{labels.WORKLOAD}={self.name}"
         try:
@@ -155,12 +161,13 @@ class ObjectCache:
         except InfraError:
             self.stale = True
             raise
-        self._step += 1
         for kind, bodies in found.items():
             for body in bodies:
                 self._store(kind, body)
             for uid in known[kind] - {body["metadata"]["uid"] for body in bodies}:
                 self._store(kind, self._objects[kind][uid].body, gone=True)
+        self._catching_up = False
+        self._next_step()
 
 
 def _named(name: str) -> dict[str, str]:

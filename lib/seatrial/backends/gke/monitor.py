@@ -79,7 +79,7 @@ class Monitor:
             if self._cache.stale:
                 await self._refresh()
             completion = await self._read()
-            if completion and (completion.settle_seconds or completion.rest or not completion.is_pass):
+            if completion and (completion.rest or not completion.is_pass):
                 await self._refresh()  # watches of different kinds keep no order between them
                 completion = await self._read()
             self._completed_since = (self._completed_since or time.monotonic()) if completion else None
