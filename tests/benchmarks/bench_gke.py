@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -141,6 +142,8 @@ def test_a_huge_log(bench, capsys):
     assert log.stat().st_size == 2 * half + 4
     # The bare stream begins with Seatrial's own lines, which are not stored.
     skip = copy.stat().st_size - log.stat().st_size
+    with copy.open("rb") as stream:
+        assert re.fullmatch(rb"(\x1e?seatrial[: ].*\n)+", stream.read(skip))
     subprocess.run(["cmp", f"--ignore-initial=0:{skip}", log, copy], check=True)
     log.unlink(), copy.unlink()
     rise, used = ([most[process][n] - before[process][n] for process in both] for n in (0, 1))

@@ -194,12 +194,11 @@ class TestFaults(OnCluster):
 
     async def test_a_log_out_of_reach_does_not_put_off_the_timeout(self, cluster, start, follow, monkeypatch):
         monkeypatch.setattr(ticker, "HELD_SECONDS", 0.3)
-        monkeypatch.setattr(logs, "OTHER_SECONDS", 0.1)
         cluster.proxy.answer(500, "No agent available", path="/log", times=None)
         workload = await start("sleep 300", timeout=timedelta(seconds=1))
         follower = follow(workload)
         await follower.sees(lambda events: events and ruling(workload, events).cause == "hang")
-        assert b"could not be read" in printed(follower.events)
+        assert b"No agent available" in printed(follower.events)
 
     async def test_the_clocks_stand_still_while_a_node_is_lost(self, cluster, start, follow):
         follower = await follow(await start("sleep 300")).started()
