@@ -295,8 +295,9 @@ def test_masking_changes_no_verdict(prefect, home, monkeypatch):
     under = test.replace(
         name="under", checks=[Threshold("loss", at_most=3, min_step=1234), LogContains(r"pin \d+")]
     )
-    night = run_tests(test, under)
-    assert night.verdicts == {"over": "failed", "under": "passed"}
+    cut = test.replace(name="cut", run='echo "step 1 loss 2.1234"')  # masked, it would read as 2
+    night = run_tests(test, under, cut)
+    assert night.verdicts == {"over": "failed", "under": "passed", "cut": "failed"}
     assert Path(night.results["over"].log).read_text() == "pin ***\nstep *** loss 2.***\n"
     assert "1234" not in night.results["over"].headline
 

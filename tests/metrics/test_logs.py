@@ -179,6 +179,21 @@ def test_a_widened_pattern_reads_the_lines_that_were_meant(read, regex, text, ex
     assert points(read(regex, text)) == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("step: 2 loss:   nan", (2, "nan")),
+        ("step: 2 loss:  2.50", (2, "2.5")),
+        ("step:    2 loss: nan", (2, "nan")),
+        ("step: 2\tloss: nan", (2, "nan")),
+        ("step: 1,000 loss: nan", (1000, "nan")),
+    ],
+)
+def test_a_last_line_that_is_spaced_differently_is_not_skipped(read, line, expected):
+    reading = read(r"step: (?P<step>\d+) loss: (?P<loss>\S+)", f"step: 1 loss: 2.0\n{line}\n")
+    assert points(reading) == [(1, "2.0"), expected]
+
+
 def test_a_log_is_read_through_the_function_that_is_given():
     log = SimpleNamespace(chunks=lambda size: [b"loss: 2.1", b"234"])
     reading = read_source(

@@ -13,6 +13,7 @@ SECRETS = [
     'say "pass" now',
     "both ' and \" here",
     "pässwört/ü?>>",
+    'säy "päss" now',
     "k/+" * 40,
 ]
 SPELLINGS = {
