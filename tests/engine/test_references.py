@@ -21,8 +21,11 @@ from seatrial import (
 )
 from seatrial.cli.golden import golden
 from seatrial.flows.discover import find_suites
-from seatrial.plan.build import make_plan
+from seatrial.flows.launch import launch
+from seatrial.plan.build import make_plan, prepare
+from seatrial.plan.options import RunOptions
 from seatrial.records import references
+from seatrial.site.load import load_site
 from tests.engine.running import run_flow, run_tests, suite_of
 
 LOSS = LogPattern(r"(?P<step>\d+) (?P<loss>\S+)")
@@ -73,6 +76,31 @@ def curve(last: int = 1500):
     golden("curve.py", "t")
     assert "changed parameter or image" in capsys.readouterr().out
     assert (tmp_path / "golden/t.json").read_text() == recorded
+
+
+@pytest.mark.slow
+def test_golden_passes_over_a_changed_image_and_takes_a_run_by_hand(prefect, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prod.py").write_text("from seatrial import Site\nsite = Site(name='prod', production=True)")
+    (tmp_path / "curve.py").write_text(f"""from seatrial import *
+@suite(team="testing")
+def curve():
+    yield Test(name="t", run="echo 1 2.5", image="usual", metrics=[LogPattern({LOSS.regex!r})],
+               checks=[Golden("loss", "golden/t.json")])
+""")
+    [flow], site = find_suites("curve.py"), asyncio.run(load_site("prod.py"))
+
+    def run_by_hand(**parameters):
+        plan, secrets = asyncio.run(prepare(flow.definition, site, parameters, RunOptions(by_hand=True)))
+        news = []
+        asyncio.run(launch(flow, plan, secrets, parameters, news.append))
+        return news[-1].result
+
+    as_written, changed = run_by_hand(), run_by_hand(image="other")
+    golden("curve.py", "t", site="prod.py")
+    out = capsys.readouterr().out
+    assert f"Passed over {changed.output}" in out
+    assert f"From the trial of {as_written.date}, in {as_written.output}" in out
 
 
 def test_no_regression_goes_by_the_history_and_outlasts_its_outage(prefect, home):
