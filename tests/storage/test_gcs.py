@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -104,6 +105,38 @@ def test_a_part_whose_reply_is_lost_lands_once(gcs, bucket, no_pauses):
         writer.flush()
     assert writer.finish() is None
     assert [b"".join(parts.chunks(url)) for url in writer.urls.values()] == [b"one\n"] * 3
+
+
+def test_a_log_that_grows_replaces_no_object(gcs, bucket):
+    """Under soft delete, a bucket bills for each object that was replaced."""
+    writer, before = LogWriter(f"{bucket}/out/", f"{bucket}/cursors", Masker()), {}
+    for number in (1, 2, 3):
+        writer.add(Output(datetime.now(UTC), "host-0", b"one\n", str(4 * number)))
+        writer.flush()
+        stored = gcs.read_all("b", prefix="out")
+        assert before.items() <= stored.items() and b"".join(stored.values()) == b"one\n" * number
+        before = stored
+
+
+def test_the_last_parts_of_all_hosts_are_sent_at_once(bucket, monkeypatch):
+    """The workload's delete waits for them."""
+    filesystem, steps = connection.filesystem("gs://b/"), []
+    request = filesystem._request
+
+    async def counted(*args, **options):
+        steps.append(1)
+        try:
+            return await request(*args, **options)
+        finally:
+            steps.append(-1)
+
+    monkeypatch.setattr(filesystem, "_request", counted)
+    writer = LogWriter(f"{bucket}/out/", f"{bucket}/cursors", Masker())
+    for host in range(64):
+        writer.add(Output(datetime.now(UTC), f"host-{host}", b"one\n", "4"))
+    assert writer.finish() is None
+    at_once, in_all = max(accumulate(steps)), steps.count(1)
+    assert (at_once, in_all) == (64, 64)
 
 
 def test_a_reader_fetches_no_further_ahead_than_a_block(gcs, bucket):
