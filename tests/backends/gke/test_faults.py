@@ -237,6 +237,40 @@ class TestFaults(OnCluster):
         assert printed(events) == GAP + b"after\n"
         assert verdict(workload, events) == ("error", "network", False) and "rotated" in events[-1].message
 
+    @pytest.mark.slow
+    @pytest.mark.parametrize(
+        ("rotations", "last", "expected"),
+        [
+            (0, "echo 3", ("passed", None, False)),
+            (1, "echo 3", ("error", "network", False)),
+            (1, "true", ("error", "network", False)),
+        ],
+    )
+    async def test_a_file_that_the_node_skips_for_a_slow_reader_gives_no_verdict(
+        self, cluster, start, follow, tmp_path, monkeypatch, rotations, last, expected
+    ):
+        monkeypatch.setattr(logs, "BEHIND", timedelta(seconds=1))
+        turns = [tmp_path / f"turn-{n}" for n in range(3)]
+        waits = [f"until [ -e {turn} ]; do sleep 0.02; done" for turn in turns]
+        script = "echo 0; {}; echo 1; {}; echo 2; {}; {}".format(*waits, last)
+        workload = await start(script, metrics=[LogPattern(r"(?P<n>\d)")])
+        follower, [pod] = follow(workload), await self.pods()
+        await follower.sees(printed)
+        cluster.hold_log(pod)
+        for turn, line in zip(turns, (b"1\n", b"2\n"), strict=False):
+            turn.touch()
+            await until(lambda line=line: cluster.logs(pod).endswith(line), "its line")
+            for _ in range(rotations):
+                cluster.rotate_log(pod)
+        since = now()
+        await until(lambda: age(since) > 3, "the reader to be behind")
+        cluster.hold_log(pod, held=False)
+        await follower.sees(lambda events: b"1\n" in printed(events))
+        turns[2].touch()
+        events = await follower.end
+        assert verdict(workload, events) == expected
+        assert (GAP in printed(events), b"2\n" in printed(events)) == (bool(rotations), not rotations)
+
     @pytest.mark.parametrize("rest", ["after\n", ""])
     async def test_a_start_that_was_rotated_away_gives_no_verdict(self, cluster, backend, start, gate, rest):
         workload = await start(f"echo 9\n{gate.wait}\nprintf '{rest}'", metrics=[LogPattern(r"(?P<n>\d)")])

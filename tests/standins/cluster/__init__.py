@@ -67,6 +67,7 @@ Faults
     cluster.remove_node(node)         the same, then what the pod collector does: DeletionByPodGC, Failed, deleted
     cluster.drop_log_streams(cleanly=True)   ends every open log request, or cuts its connection
     cluster.rotate_log(pod, container=None)  new requests no longer get what was written so far
+    cluster.hold_log(pod, held=True)         open requests fall behind; each then ends its file, and goes to the newest
     cluster.restart_api_server()      returns when it is ready again (seconds)
 
 cluster.proxy stands in front of the API server, with its own .url, .kubeconfig and .kubeconfig_file (same CA, token).

@@ -103,8 +103,11 @@ class Agent:
                 log.drop_streams(cleanly)
 
     async def rotate_log(self, pod, container):
-        log = self.container(pod, container).logs[-1]
-        log.rotated = len(log.entries)
+        self.container(pod, container).logs[-1].rotate()
+
+    async def hold_log(self, pod, held):
+        flowing = self.container(pod, None).logs[-1].flowing
+        flowing.clear() if held else flowing.set()
 
     async def oom_kill(self, pod, container):
         self.container(pod, container).kill("OOMKilled")

@@ -221,3 +221,6 @@ class Cluster(Admin):
 
     def rotate_log(self, pod, container=None):
         self.background.run(self.agent.rotate_log(pod, container))
+
+    def hold_log(self, pod, held=True):
+        self.background.run(self.agent.hold_log(pod, held))

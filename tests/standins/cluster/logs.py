@@ -1,6 +1,7 @@
 """A container's log, kept and served as containerd and a kubelet do."""
 
 import asyncio
+import sys
 import time
 from collections import namedtuple
 from datetime import datetime
@@ -13,7 +14,9 @@ Entry = namedtuple("Entry", "nanoseconds data")  # all that was read together
 
 class Log:
     def __init__(self):
-        self.entries, self.rotated, self.ended = [], 0, False
+        self.files, self.ended = [[]], False  # each file is a list of entries
+        self.flowing = asyncio.Event()  # cleared, open requests that follow fall behind
+        self.flowing.set()
         self.readers = {}  # an event that wakes each open request: the request
 
     async def collect(self, stream):
@@ -28,9 +31,13 @@ class Log:
 
     def add(self, data):
         if data:
-            self.entries.append(Entry(time.time_ns(), data))
+            self.files[-1].append(Entry(time.time_ns(), data))
         for wake in self.readers:
             wake.set()
+
+    def rotate(self):
+        self.files.append([])
+        self.add(b"")
 
     def drop_streams(self, cleanly):
         for wake, request in self.readers.items():
@@ -43,14 +50,15 @@ class Log:
         query, since = request.query, 0
         if "sinceTime" in query:
             since = int(datetime.fromisoformat(query["sinceTime"]).timestamp()) * 10**9
-        position, at_line_start, tail = self.rotated, True, query.get("tailLines")
+        file, position, at_line_start, tail = self.files[-1], 0, True, query.get("tailLines")
+        limit = int(query.get("limitBytes", sys.maxsize))
         response, wake = web.StreamResponse(headers={"Content-Type": "text/plain"}), asyncio.Event()
         self.readers[wake] = request
         try:
             await response.prepare(request)
             while wake in self.readers:
                 wake.clear()
-                entries, position, ended = self.entries[position:], len(self.entries), self.ended
+                entries, position, ended = file[position:], len(file), self.ended
                 if tail is not None:
                     lines = [Entry(at, line) for at, data in entries for line in data.splitlines(True)]
                     entries, tail = lines[max(0, len(lines) - int(tail)) :], None
@@ -59,12 +67,17 @@ class Log:
                         if query.get("timestamps") == "true":
                             inner = data[:-1].replace(b"\n", b"\n" + stamp(at))
                             data = stamp(at) * at_line_start + inner + data[-1:]
-                        await response.write(data)
+                        await response.write(data[:limit])
+                        limit = max(0, limit - len(data))
                     # Also after what is too old to send, so a reply may begin within a line, with no time.
                     at_line_start = data.endswith(b"\n")
                 if ended or query.get("follow") != "true":
                     break
-                await wake.wait()
+                if file is not self.files[-1] and position == len(file):
+                    file, position = self.files[-1], 0  # past any file in between
+                else:
+                    await wake.wait()
+                    await self.flowing.wait()
         except ConnectionError:
             pass
         finally:

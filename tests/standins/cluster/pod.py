@@ -119,7 +119,7 @@ class Container:
             self.process = None
         message = (self.folder / "termination-log").read_bytes()[-4096:]
         if code and not message and self.spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
-            message = b"".join(entry.data for entry in log.entries[-80:])[-2048:]
+            message = b"".join(entry.data for entry in log.files[-1][-80:])[-2048:]
         self.become(
             "terminated",
             exitCode=code,

@@ -130,9 +130,18 @@ class Lines:
         self.has_gap |= self.was_disconnected
         return self.note(GAP)
 
+    def mark_gap(self) -> bytes:
+        self.has_gap = True
+        return self.note(GAP)
+
     def note(self, line: bytes) -> bytes:
         start, self._ends_a_line = b"" if self._ends_a_line else b"\n", 1
         return start + line
+
+
+def time_of_first_line(log: bytes) -> datetime | None:
+    stamp = _STAMP.match(log)
+    return datetime.fromtimestamp(_time(stamp) / _SECOND, UTC) if stamp else None
 
 
 def _time(stamp: re.Match[bytes]) -> int:

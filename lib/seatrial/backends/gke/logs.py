@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 
 from seatrial.backends.gke.api import RECONNECT, REQUEST_SECONDS, Json, Kube, status_of
 from seatrial.backends.gke.cache import CachedObject
 from seatrial.backends.gke.keep import ScriptEnd
-from seatrial.backends.gke.lines import Lines
+from seatrial.backends.gke.lines import Lines, time_of_first_line
 from seatrial.backends.gke.manifests.labels import FIRST_LINE
 from seatrial.backends.gke.watch import Watch
 from seatrial.retry import Pauses
@@ -23,6 +23,8 @@ QUIET_SECONDS, LONG_QUIET_SECONDS = 30.0, 120.0
 IDLE_SECONDS = 0.25
 # How long to try for the end of a log while the cluster answers: one that is needed, and any other.
 NEEDED_SECONDS, OTHER_SECONDS = 60.0, 3.0
+# A kubelet rotates a log at most every 10 s. It takes a reader that is two files behind straight to the newest.
+BEHIND = timedelta(seconds=7)  # less, since the cluster's clock is read every 2 s and in whole seconds
 _CLOSED = "closed"
 
 
@@ -50,6 +52,7 @@ class Log:
         self._on_script_end, self._script_end = on_script_end, ScriptEnd("" if self._lost else cursor or "")
         self._lines = Lines(self._script_end.place, f"{FIRST_LINE}\n".encode() * has_first_line)
         self._connected = False
+        self._is_behind = False  # the last lines were read long after the node could have sent them
         self._idle_since: float | None = None
         self._reported: datetime | None = None
         self._ending = asyncio.Event()
@@ -104,6 +107,7 @@ class Log:
                     self._on_script_end(self._script_end.terminated)
                     return
                 if is_last:
+                    self._lines.was_disconnected |= self._is_behind
                     if note := self._lines.end():
                         await self._emit(Output(self._lines.at, self._name, note, self._lines.cursor))
                     return
@@ -132,6 +136,7 @@ class Log:
         if since := self._lines.since:
             params["sinceTime"] = since
         self._lines.restart()
+        opened_at = self._watch.now
         path, clock = await self._kube.path("Pod", self._pod.name, "log"), asyncio.get_running_loop().time
         try:
             async with (
@@ -142,12 +147,14 @@ class Log:
                 self._read.reschedule(clock() + self._silence(following))
                 async for chunk in response.aiter_bytes():
                     self._idle_since = None
-                    data, cursor = self._lines.feed(chunk), self._lines.cursor
+                    data, cursor = await self._decode(chunk, opened_at), self._lines.cursor
                     if self._on_script_end:
                         data = self._script_end.take(data, cursor, self._lines.at)
                         cursor = self._script_end.cursor
                     if data:
-                        await self._emit_untimed(Output(self._lines.at, self._name, data, cursor))
+                        with self._untimed():
+                            await self._emit(Output(self._lines.at, self._name, data, cursor))
+                        self._reported = self._lines.at
                     if self._script_end.terminated:
                         return
                     self._idle_since = time.monotonic()
@@ -165,14 +172,35 @@ class Log:
         if self._lines.node_error:
             raise InfraError(f"its node said: {self._lines.node_error}", retry=True)
 
-    async def _emit_untimed(self, output: Output) -> None:
-        """Emit output with the read timeout paused, since a slow consumer is not a silent log."""
+    async def _decode(self, chunk: bytes, opened_at: datetime | None) -> bytes:
+        """Return a chunk's new output, with a note if the node may have skipped a file before it."""
+        before, data = self._lines.at, self._lines.feed(chunk)
+        if self._is_behind and self._lines.at - before >= BEHIND:
+            with self._untimed():
+                if not await self._is_in_newest_file(before):
+                    data += self._lines.mark_gap()
+        if data and opened_at and self._watch.now:
+            self._is_behind = self._watch.now - max(self._lines.at, opened_at) >= BEHIND
+        return data
+
+    async def _is_in_newest_file(self, at: datetime) -> bool:
+        path = await self._kube.path("Pod", self._pod.name, "log")
+        query = {"container": self._container, "timestamps": "true", "limitBytes": 64}
+        try:
+            start = await self._kube.send("GET", path, params=query)
+        except InfraError:
+            return False
+        return (first := time_of_first_line(start.content)) is not None and first <= at
+
+    @contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """Pause the read timeout, since time spent on our side is not a silent log."""
         read, self._read = self._read, None
         assert read
         if not read.expired():
             read.reschedule(None)
-        await self._emit(output)
-        self._read, self._reported = read, output.at
+        yield
+        self._read = read
 
     async def _give_up(self, why: str, say: bool) -> None:
         self._lost = why
