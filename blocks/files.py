@@ -1,6 +1,6 @@
 """Where suites get their files. A run with the values set here is no trial."""
 
-# Fill these in: until then, the four Llama 2 tests of pytorchxla-r2-7 fail at the start of their set-up.
+# Fill these in: until then, the four Llama 2 tests of pytorchxla-r2-7 fail at once, and take no TPU.
 LLAMA2_TOKENIZER = ""  # gs://…/spiece.model
 LLAMA2_2B_CONFIG = ""  # gs://…/2B.json
 

@@ -189,5 +189,9 @@ def with_file(test: Test, path: str, uri: str, parameter: str) -> Test:
     """The copy comes first, so that a missing file costs seconds and not a whole set-up."""
     if uri:
         return test.replace(setup=f"gsutil cp {shlex.quote(uri)} ~/{path}\n{test.setup}")
-    note = f"set-up will fail for want of a path, from blocks/files.py or -p: {parameter}"
-    return test.replace(setup=f"echo '{note}' >&2\nexit 2\n{test.setup}", notes=[*test.notes, note])
+    note = f"cannot run without a path, from blocks/files.py or -p: {parameter}"
+    return test.replace(steps=fail_before_provisioning, notes=[*test.notes, note])
+
+
+async def fail_before_provisioning(test: Test) -> None:
+    raise ValueError("; ".join(test.notes))

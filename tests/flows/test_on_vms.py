@@ -116,12 +116,11 @@ def test_llama2_fails_when_its_program_does_however_quick(run_suite):
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_without_its_paths_llama2_says_so_and_the_others_pass(run_suite):
-    night = run_suite(only=[INFER, "*ci-func-v6e*"])
-    assert night.verdicts == {INFER: "failed", "pt-2-7-ci-func-v6e-4-1vm": "passed"}
-    (log,) = logs_of(night.results[INFER])
-    assert "llama2_tokenizer_uri" in log and "called:" not in log
+def test_without_its_paths_llama2_says_so_and_takes_no_tpu(run_suite, vms):
+    night = run_suite(only="*llama2*")
+    assert list(night.verdicts.values()) == ["failed"] * 4
+    assert all("llama2_tokenizer_uri" in result.headline for result in night.results.values())
+    assert not vms.workers
 
 
 def test_xlmls_configs_print_what_they_print_under_xlml(shared, site, cluster, registry):
