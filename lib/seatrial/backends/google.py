@@ -32,6 +32,21 @@ class GoogleError(InfraError):
         super().__init__(message, "network" if transient else "config", retry=transient)
 
 
+def default_credentials() -> "Credentials":
+    import google.auth
+    from google.auth.exceptions import DefaultCredentialsError
+
+    try:
+        return google.auth.default(SCOPES)[0]
+    except DefaultCredentialsError as error:
+        raise _unusable(error) from error
+
+
+def _unusable(error: Exception) -> InfraError:
+    fix = "run `gcloud auth application-default login`, or name a block in the site's gcp_credentials"
+    return InfraError(f"no usable Google credentials; {fix} ({error})", "config")
+
+
 class Google:
     """A REST client that loads its credentials on first use."""
 
@@ -60,8 +75,7 @@ class Google:
             except GoogleAuthError as error:
                 if isinstance(error, TransportError) or error.retryable:
                     raise InfraError(f"cannot get a Google token: {error}", retry=True) from error
-                fix = "name a GcpCredentials block in the site's gcp_credentials"
-                raise InfraError(f"no usable Google credentials: {error}; {fix}", "config") from error
+                raise _unusable(error) from error
             return str(credentials.token)
 
     async def call(self, method: str, host: str, path: str, **request: Any) -> dict[str, Any]:

@@ -37,5 +37,8 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
     else:
         verb = "would remove" if dry_run else "removed"
         lines = [f"{verb} {each.name} from {each.target}: {each.reason}" for each in report.removed]
-        print("\n".join(map(printable, lines)) or "Nothing to remove.")
+        none = (
+            "Nothing was removed, but the check was incomplete." if report.problems else "Nothing to remove."
+        )
+        print("\n".join(map(printable, lines)) or none)
     return 1 if report.problems else 0

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field
 
 from seatrial import storage
 from seatrial.backends.base import Backend
-from seatrial.backends.google import SCOPES, Google
+from seatrial.backends.google import SCOPES, Google, default_credentials
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
 from seatrial.site.backends import backend_for
@@ -100,10 +100,8 @@ class Site(Block):
         return {"token": token, "endpoint_url": self.endpoints.get("storage.googleapis.com")}
 
     def _google_credentials(self) -> "Credentials":
-        import google.auth
-
         if self.gcp_credentials is None:
-            return google.auth.default(SCOPES)[0]
+            return default_credentials()
         from prefect_gcp import GcpCredentials
 
         try:
@@ -112,7 +110,7 @@ class Site(Block):
             fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
             raise InfraError(f"{error}; {fix}", "config") from error
         if not (block.service_account_info or block.service_account_file):
-            return google.auth.default(SCOPES)[0]
+            return default_credentials()
         credentials: Credentials = block.get_credentials_from_service_account().with_scopes(SCOPES)
         return credentials
 
