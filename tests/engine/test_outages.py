@@ -120,12 +120,14 @@ def test_a_cancel_stands_although_its_process_died_before_the_result(prefect, ho
 
 
 def test_one_storage_error_as_following_starts_or_ends_costs_nothing(prefect, monkeypatch):
+    failed = set()
+
     def fail_first(name):
-        real, calls = getattr(storage, name), []
+        real = getattr(storage, name)
 
         def call(url, *rest):
-            if ".logs/" in url and not calls:
-                calls.append(url)
+            if ".logs/" in url and name not in failed:
+                failed.add(name)
                 raise OSError("storage is down")
             return real(url, *rest)
 
@@ -135,3 +137,4 @@ def test_one_storage_error_as_following_starts_or_ends_costs_nothing(prefect, mo
     fail_first("append")
     [result] = run_tests(Test(name="a", run="echo done", checks=[LogContains("done")])).results.values()
     assert (result.verdict, result.attempts, result.warnings) == ("passed", 1, ())
+    assert failed == {"find", "append"}
