@@ -9,6 +9,7 @@ from prefect_gcp import GcpCredentials
 from seatrial import BadInput, GkeCluster, Local, Site
 from seatrial.site.load import load_site
 from seatrial.spec.base_target import BaseTarget
+from seatrial.spec.errors import InfraError
 from tests.standins.google_auth import TokenServer
 
 
@@ -73,3 +74,23 @@ async def test_gke_knows_a_service_account_by_its_email(prefect, tmp_path, monke
             await GcpCredentials(service_account_info=info).save(name, overwrite=True)
         token = await Site(name="any", gcp_credentials=name).google().token()
         assert tokens.users[token] == tokens.key["client_email"]
+
+
+def test_a_refused_login_is_named_at_once_and_an_outage_is_left_to_gcsfs(tmp_path, monkeypatch):
+    with TokenServer() as tokens:
+        (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+        tokens.fail(400, "Reauthentication is needed")
+        with pytest.raises(OSError, match=r"application-default login.*Reauthentication is needed"):
+            Site(name="any").gcs_options()
+    assert not Site(name="any").gcs_options()["token"].valid
+
+
+async def test_an_empty_block_on_a_machine_with_no_login_says_how_to_log_in(prefect, tmp_path, monkeypatch):
+    with TokenServer() as tokens:
+        (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+        await GcpCredentials().save("no-login", overwrite=True)
+    key.unlink()
+    with pytest.raises(InfraError, match="application-default login"):
+        await Site(name="any", gcp_credentials="no-login").google().token()

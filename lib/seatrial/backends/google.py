@@ -1,7 +1,8 @@
 """A client for Google's REST APIs, which refreshes its token and retries transient errors."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -32,19 +33,25 @@ class GoogleError(InfraError):
         super().__init__(message, "network" if transient else "config", retry=transient)
 
 
-def default_credentials() -> "Credentials":
-    import google.auth
-    from google.auth.exceptions import DefaultCredentialsError
+def refresh(credentials: "Credentials") -> None:
+    from google.auth.transport.requests import Request
+
+    with as_infra_errors():
+        credentials.refresh(Request())  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def as_infra_errors() -> Iterator[None]:
+    """Turn google-auth's exceptions into InfraError."""
+    from google.auth.exceptions import GoogleAuthError, TransportError
 
     try:
-        return google.auth.default(SCOPES)[0]
-    except DefaultCredentialsError as error:
-        raise _unusable(error) from error
-
-
-def _unusable(error: Exception) -> InfraError:
-    fix = "run `gcloud auth application-default login`, or name a block in the site's gcp_credentials"
-    return InfraError(f"no usable Google credentials; {fix} ({error})", "config")
+        yield
+    except GoogleAuthError as error:
+        if isinstance(error, TransportError) or error.retryable:
+            raise InfraError(f"cannot get a Google token: {error}", retry=True) from error
+        fix = "run `gcloud auth application-default login`, or name a block in the site's gcp_credentials"
+        raise InfraError(f"no usable Google credentials; {fix} ({error.args[0]})", "config") from error
 
 
 class Google:
@@ -64,18 +71,10 @@ class Google:
 
     async def token(self, refused: str | None = None) -> str:
         """Return a valid access token, other than the one that a server has just `refused`."""
-        from google.auth.exceptions import GoogleAuthError, TransportError
-        from google.auth.transport.requests import Request
-
         async with self._refreshing:
-            try:
-                credentials = self._credentials = self._credentials or await self._load()
-                if not credentials.valid or credentials.token == refused:
-                    await asyncio.to_thread(credentials.refresh, Request())
-            except GoogleAuthError as error:
-                if isinstance(error, TransportError) or error.retryable:
-                    raise InfraError(f"cannot get a Google token: {error}", retry=True) from error
-                raise _unusable(error) from error
+            credentials = self._credentials = self._credentials or await self._load()
+            if not credentials.valid or credentials.token == refused:
+                await asyncio.to_thread(refresh, credentials)
             return str(credentials.token)
 
     async def call(self, method: str, host: str, path: str, **request: Any) -> dict[str, Any]:

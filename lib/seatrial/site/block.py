@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field
 
 from seatrial import storage
 from seatrial.backends.base import Backend
-from seatrial.backends.google import SCOPES, Google, default_credentials
+from seatrial.backends.google import SCOPES, Google, as_infra_errors, refresh
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
 from seatrial.site.backends import backend_for
@@ -97,11 +97,20 @@ class Site(Block):
             token = self._google_credentials()
         except InfraError as error:
             raise OSError(str(error)) from error
+        try:
+            if not token.valid:
+                refresh(token)  # gcsfs would try an expired login for 30 s, and then hide the reason
+        except InfraError as error:
+            if not error.retry:
+                raise OSError(str(error)) from error
         return {"token": token, "endpoint_url": self.endpoints.get("storage.googleapis.com")}
 
+    @as_infra_errors()
     def _google_credentials(self) -> "Credentials":
+        import google.auth
+
         if self.gcp_credentials is None:
-            return default_credentials()
+            return google.auth.default(SCOPES)[0]
         from prefect_gcp import GcpCredentials
 
         try:
@@ -110,7 +119,7 @@ class Site(Block):
             fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
             raise InfraError(f"{error}; {fix}", "config") from error
         if not (block.service_account_info or block.service_account_file):
-            return default_credentials()
+            return google.auth.default(SCOPES)[0]
         credentials: Credentials = block.get_credentials_from_service_account().with_scopes(SCOPES)
         return credentials
 
