@@ -64,7 +64,7 @@ def deployed(installation):
             print(f"{state.timestamp:%X} {state.name}: {state.message}")
         for pod in run.pods:
             container = cluster.agent.find(pod.pod).mains[0]
-            print(b"".join(entry.data for entry in container.logs[-1].entries).decode()[-6000:])
+            print(b"".join(entry.data for entry in container.logs[-1].files[-1]).decode()[-6000:])
             if container.process:
                 installation.client.delete_flow_run(run.id)
                 cluster.remove_pod(pod.pod)
