@@ -46,7 +46,10 @@ class Run:
         """The ledger's line on its flow process, if that lives."""
         for line in self._ledger.find("process", suite=self.suite.name)[-1:]:
             with suppress(psutil.Error):
-                return line if psutil.Process(line["pid"]).status() != psutil.STATUS_ZOMBIE else None
+                found = psutil.Process(line["pid"])
+                # Process ids are reused, so this one may be a stranger's by now.
+                is_ours = found.create_time() < line["at"] + 2
+                return line if is_ours and found.status() != psutil.STATUS_ZOMBIE else None
         return None
 
     def cancel(self):
