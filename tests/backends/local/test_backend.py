@@ -17,6 +17,7 @@ from seatrial.backends.local import backend as module
 from seatrial.backends.local.backend import LocalBackend
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
+from seatrial.spec.options import GkeOptions
 from seatrial.spec.test import Test
 from tests.backends.contract import BackendContract, RestartContract, codes, follow, only, printed, until
 from tests.helpers import workload_of
@@ -79,6 +80,15 @@ class TestLocal(BackendContract, RestartContract):
         for driver in started:
             driver.kill()
             driver.communicate()
+
+    async def test_an_interrupt_whose_sender_is_slow_spares_the_next_start(self, backend, start, state):
+        workload = await start(self.RESUMES, options=GkeOptions(max_restarts=1))
+        await follow(backend, workload, stop=lambda events: b"saved" in printed(events))
+        [path] = state.rglob("interrupt-0")
+        with path.open("wb"):  # while a sender has the pipe open, its byte stays there
+            assert await backend.interrupt(workload, 0)
+            events = await follow(backend, workload)
+        assert [(exit.code, exit.reason) for exit in only(HostExit, events)] == [(0, None)]
 
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
     async def test_it_outlives_its_drivers_group(self, backend, describe, drivers, gate, number):

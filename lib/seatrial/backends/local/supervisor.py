@@ -8,7 +8,7 @@
 Each cleans up after the death of the others. Only an unreaped child, or the group that one leads, is ever
 signalled, so no recycled pid can be. The job comes on stdin; stdout is the lock, held by all but bash.
 """
-# ruff: noqa: PTH123, PTH208 (pathlib is slow to import)
+# ruff: noqa: PTH108, PTH123, PTH208 (pathlib is slow to import)
 
 import marshal
 import os
@@ -65,9 +65,12 @@ class HostRunner:
         self.last_output = 0.0
         if (size := os.fstat(self.log).st_size) and os.pread(self.log, 1, size - 1) != b"\n":
             os.write(self.log, b"\n")  # the last start was killed in the middle of a line
-        with suppress(FileExistsError):
-            os.mkfifo(f"{job.folder}/interrupt-{host}", 0o600)
-        self.interrupt = os.open(f"{job.folder}/interrupt-{host}", os.O_RDWR)
+        # A new pipe for each start, since a slow sender keeps its byte in the old one.
+        interrupt = f"{job.folder}/interrupt-{host}"
+        with suppress(FileNotFoundError):
+            os.unlink(interrupt)
+        os.mkfifo(interrupt, 0o600)
+        self.interrupt = os.open(interrupt, os.O_RDWR)
         # Not the file itself, which `echo > /dev/stderr` would truncate.
         self.output, self.script_output = os.pipe()
         self.output_open = True
