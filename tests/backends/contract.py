@@ -260,6 +260,7 @@ class BackendContract(BackendFixtures):
         await sleepers.reach(0)
 
     @pytest.mark.slow
+    @pytest.mark.long
     async def test_a_leftover_that_keeps_printing_is_read_for_a_minute(self, run):
         events = await run("while echo more; do sleep 2; done &")
         [exit] = only(HostExit, events)

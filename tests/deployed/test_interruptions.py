@@ -31,7 +31,7 @@ def short_silence(deployed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blow", [evict, kill, lose_its_node])
+@pytest.mark.parametrize("blow", [evict, kill, pytest.param(lose_its_node, marks=pytest.mark.long)])
 def test_a_run_that_loses_its_pod_comes_back_to_the_same_workload(deployed, desk, blow, request):
     if blow is lose_its_node:
         request.getfixturevalue("short_silence")
