@@ -63,11 +63,22 @@ def test_an_unknown_kind_of_target_does_not_run_on_this_machine():
         Site(name="any").backend(Slurm())
 
 
-@pytest.mark.parametrize("source", ["default", "block", "empty block"])
-async def test_gke_knows_a_service_account_by_its_email(prefect, tmp_path, monkeypatch, source):
-    with TokenServer() as tokens:
+@pytest.fixture
+def log_in(tmp_path, monkeypatch):
+    """Makes a token server's key the default credentials, and returns the key's file."""
+
+    def log_in(tokens):
         (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+        return key
+
+    return log_in
+
+
+@pytest.mark.parametrize("source", ["default", "block", "empty block"])
+async def test_gke_knows_a_service_account_by_its_email(prefect, log_in, source):
+    with TokenServer() as tokens:
+        log_in(tokens)
         name = None if source == "default" else f"scopes-{source.replace(' ', '-')}"
         if name:
             info = tokens.key if source == "block" else None
@@ -76,20 +87,18 @@ async def test_gke_knows_a_service_account_by_its_email(prefect, tmp_path, monke
         assert tokens.users[token] == tokens.key["client_email"]
 
 
-def test_a_refused_login_is_named_at_once_and_an_outage_is_left_to_gcsfs(tmp_path, monkeypatch):
+def test_a_refused_login_is_named_at_once_and_an_outage_is_left_to_gcsfs(log_in):
     with TokenServer() as tokens:
-        (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
-        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+        log_in(tokens)
         tokens.fail(400, "Reauthentication is needed")
         with pytest.raises(OSError, match=r"application-default login.*Reauthentication is needed"):
             Site(name="any").gcs_options()
     assert not Site(name="any").gcs_options()["token"].valid
 
 
-async def test_an_empty_block_on_a_machine_with_no_login_says_how_to_log_in(prefect, tmp_path, monkeypatch):
+async def test_an_empty_block_on_a_machine_with_no_login_says_how_to_log_in(prefect, log_in):
     with TokenServer() as tokens:
-        (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
-        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+        key = log_in(tokens)
         await GcpCredentials().save("no-login", overwrite=True)
     key.unlink()
     with pytest.raises(InfraError, match="application-default login"):
