@@ -116,11 +116,13 @@ def test_llama2_fails_when_its_program_does_however_quick(run_suite):
 
 
 @pytest.mark.slow
-def test_without_its_paths_llama2_says_so_and_takes_no_tpu(run_suite, vms):
-    night = run_suite(only="*llama2*")
-    assert list(night.verdicts.values()) == ["failed"] * 4
-    assert all("llama2_tokenizer_uri" in result.headline for result in night.results.values())
-    assert not vms.workers
+def test_without_its_paths_llama2_takes_no_tpu_and_the_others_pass(run_suite, vms):
+    results = dict(run_suite(only=["*llama2*", "*ci-func-v6e*"]).results)
+    assert results.pop("pt-2-7-ci-func-v6e-4-1vm").verdict == "passed"
+    assert [result.verdict for result in results.values()] == ["failed"] * 4
+    assert all("llama2_tokenizer_uri" in result.headline for result in results.values())
+    [worker] = vms.workers
+    assert worker.name.startswith("pt-2-7-ci-func")
 
 
 def test_xlmls_configs_print_what_they_print_under_xlml(shared, site, cluster, registry):
