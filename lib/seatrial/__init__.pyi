@@ -7,7 +7,6 @@ from .flows.test import run_test as run_test
 from .judge.baseline import find_regressions as find_regressions
 from .judge.changes import find_changes as find_changes
 from .judge.own_checks import Evidence as Evidence
-from .judge.triage import triage as triage
 from .site.block import Site as Site
 from .spec.checks import Golden as Golden
 from .spec.checks import LogContains as LogContains
@@ -41,3 +40,4 @@ from .tasks import provisioned as provisioned
 from .tasks import run_workload as run_workload
 from .tasks import validate_metrics as validate_metrics
 from .tasks import wait_for_log as wait_for_log
+from .triage.diagnosis import triage as triage

@@ -6,8 +6,8 @@ import time
 import psutil
 import pytest
 
-from seatrial.judge.last_pass import PassedLog
-from seatrial.judge.triage import examine
+from seatrial.triage.diagnosis import examine
+from seatrial.triage.leads import PassedLog
 
 HOSTS, MEGABYTES = 64, 16
 PHRASES = re.compile(rb"(?i)error|out of memory|timed out")

@@ -12,11 +12,8 @@ from pydantic import BaseModel
 from seatrial.engine.results import in_slow_thread
 from seatrial.engine.run import Run
 from seatrial.judge.checks import References, check_all
-from seatrial.judge.last_pass import PassedLog
 from seatrial.judge.measure import measure
 from seatrial.judge.own_checks import Evidence, check_function, check_log
-from seatrial.judge.root_cause import TIMED_OUT
-from seatrial.judge.triage import EXCERPT_BYTES, Finding, examine
 from seatrial.judge.verdict import decide
 from seatrial.metrics.read import read_source
 from seatrial.records.logs import UnmaskedLogs, last_lines, lines, read_log, sibling
@@ -32,6 +29,9 @@ from seatrial.spec.result import CheckResult, Result
 from seatrial.spec.series import Reading
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
+from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, examine
+from seatrial.triage.leads import PassedLog
+from seatrial.triage.root_cause import TIMED_OUT
 
 
 async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
@@ -107,7 +107,7 @@ def _judge(
     )
 
 
-def _triage(run: Run, test: Test, outcome: Outcome, warnings: list[str]) -> Finding | None:
+def _triage(run: Run, test: Test, outcome: Outcome, warnings: list[str]) -> Diagnosis | None:
     failure = outcome.first_failure
     by_itself = failure if failure and failure.reason not in ("deadline", "stopped") else None
     if outcome.interrupted or outcome.diverged or not (by_itself or (outcome.expired and outcome.started_at)):
@@ -154,7 +154,7 @@ def _last_passing_log(run: Run, test: Test, name: str) -> PassedLog | None:
     return None
 
 
-def _excerpt(finding: Finding | None, masker: Masker) -> str:
+def _excerpt(finding: Diagnosis | None, masker: Masker) -> str:
     masked = masker.text(finding.excerpt) if finding else ""
     return masked.encode()[:EXCERPT_BYTES].decode(errors="ignore")
 

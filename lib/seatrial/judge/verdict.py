@@ -5,9 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from math import isfinite
 
-from seatrial.judge.patterns import Priority
-from seatrial.judge.root_cause import TIMED_OUT, is_check
-from seatrial.judge.triage import EXIT_MEANINGS, Finding, with_meaning
 from seatrial.spec.errors import Blame, Cause
 from seatrial.spec.events import HostExit
 from seatrial.spec.outcome import Outcome, ScriptEnd
@@ -15,6 +12,9 @@ from seatrial.spec.result import CheckResult, Verdict
 from seatrial.spec.series import Reading
 from seatrial.spec.test import Test
 from seatrial.spec.text import shortened
+from seatrial.triage.diagnosis import EXIT_MEANINGS, Diagnosis, with_meaning
+from seatrial.triage.patterns import Priority
+from seatrial.triage.root_cause import TIMED_OUT, is_check
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def decide(
     outcome: Outcome,
     readings: Sequence[Reading],
     checks: Sequence[CheckResult],
-    finding: Finding | None,
+    finding: Diagnosis | None,
 ) -> Decision:
     """Return the verdict on an attempt. `finding` is the triage of its logs, if it failed."""
     if (found := outcome.diverged) and outcome.started_at:
@@ -75,7 +75,7 @@ def _with_failed_cases(decision: Decision, readings: Sequence[Reading]) -> Decis
 
 
 def _decide_exit(
-    test: Test, failure: HostExit, outcome: Outcome, checks: Sequence[CheckResult], finding: Finding | None
+    test: Test, failure: HostExit, outcome: Outcome, checks: Sequence[CheckResult], finding: Diagnosis | None
 ) -> Decision:
     who = f"host {failure.host}: " if outcome.hosts > 1 else ""
     what = f"{who}{'setup ' if failure.phase == 'setup' else ''}exited {failure.code}"
@@ -96,7 +96,7 @@ def _decide_exit(
     return _decide_from_finding(": ".join([what, *parts]), finding, failure.code)
 
 
-def _describe_silent_failure(finding: Finding, code: int, script: str, end: ScriptEnd | None) -> list[str]:
+def _describe_silent_failure(finding: Diagnosis, code: int, script: str, end: ScriptEnd | None) -> list[str]:
     """Return the parts of a headline for a failure that no line explains: its command, and what its code means."""
     meaning, lead = EXIT_MEANINGS.get(code), shortened(finding.headline, 160)
     if not end or end.command.split()[:1] == ["exit"]:
@@ -114,7 +114,7 @@ def _describe_silent_failure(finding: Finding, code: int, script: str, end: Scri
     )
 
 
-def _decide_timeout(what: str, outcome: Outcome, finding: Finding | None) -> Decision:
+def _decide_timeout(what: str, outcome: Outcome, finding: Diagnosis | None) -> Decision:
     if not (finding and finding.headline):
         return Decision("failed", what, "hang", "unclear", TIMED_OUT)
     if finding.priority is None:
@@ -125,12 +125,12 @@ def _decide_timeout(what: str, outcome: Outcome, finding: Finding | None) -> Dec
     return _decide_from_finding(headline, finding, TIMED_OUT)
 
 
-def _decide_from_finding(headline: str, finding: Finding, exit_code: int) -> Decision:
+def _decide_from_finding(headline: str, finding: Diagnosis, exit_code: int) -> Decision:
     verdict: Verdict = "error" if finding.blame == "infra" else "failed"
     return Decision(verdict, headline, finding.cause, finding.blame, exit_code, finding.retry)
 
 
-def _host_prefix(finding: Finding, outcome: Outcome) -> str:
+def _host_prefix(finding: Diagnosis, outcome: Outcome) -> str:
     names = {exit.log: f"host {exit.host}" for exit in outcome.exits}
     return f"{names.get(finding.log, finding.log)}: " if outcome.hosts > 1 else ""
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from seatrial import BadInput, Rule, Site, triage
-from seatrial.judge import last_pass
-from seatrial.judge.triage import examine
+from seatrial.triage import leads
+from seatrial.triage.diagnosis import examine
 
 STEPS = "".join(f"step {n}, loss: 2.5\n" for n in range(5))
 DNS = "socket.gaierror: [Errno -3] Temporary failure in name resolution\n"
@@ -171,9 +171,9 @@ def test_an_exit_code_is_explained_when_no_line_is(code, words):
 
 
 def test_a_passing_log_of_lines_that_all_differ_keeps_its_start_and_its_end(monkeypatch):
-    monkeypatch.setattr(last_pass, "MAX_LINES", 2)
+    monkeypatch.setattr(leads, "MAX_LINES", 2)
     words = [b"one", b"two", b"six", b"ten", b"last"]
-    passed = last_pass.PassedLog((word + b"\n") * 20_000 for word in words)
+    passed = leads.PassedLog((word + b"\n") * 20_000 for word in words)
     assert [word in passed for word in words] == [True, False, False, True, True]
 
 

@@ -3,18 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from seatrial.judge import patterns
-from seatrial.judge.evidence import Evidence, gather, pattern_of
-from seatrial.judge.last_pass import PassedLog, form_of
-from seatrial.judge.leads import new_lines
-from seatrial.judge.lines import CONTEXT_BYTES, Line
-from seatrial.judge.patterns import Priority
-from seatrial.judge.root_cause import FATAL, Ending, RootCause, find_root_cause, has_recovered
-from seatrial.judge.scan import table_for
 from seatrial.spec.errors import BadInput, Blame, Cause
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.spec.rules import Rule
 from seatrial.spec.text import printable, shortened
+from seatrial.triage import patterns
+from seatrial.triage.leads import PassedLog, form_of, new_lines
+from seatrial.triage.matches import Matches, gather, pattern_of
+from seatrial.triage.patterns import Priority
+from seatrial.triage.root_cause import FATAL, Ending, RootCause, find_root_cause, has_recovered
+from seatrial.triage.scan import CONTEXT_BYTES, Line, table_for
 
 HEADLINE_CHARACTERS = 400
 EXCERPT_BYTES = 1900
@@ -41,7 +39,7 @@ class Triage:
 
 
 @dataclass(frozen=True)
-class Finding(Triage):
+class Diagnosis(Triage):
     """The explanation of a failure, with where it was found."""
 
     excerpt: str = field(default="", repr=False)
@@ -83,7 +81,7 @@ def examine(
     passed: PassedLog | None = None,
     scripts: Mapping[str, ScriptEnd] | None = None,
     has_backend: bool = False,
-) -> Finding:
+) -> Diagnosis:
     """Explain a failure from the logs of several hosts, starting with the host that failed first.
 
     `scripts` holds how each log's script ended. With `has_backend`, a preemption or a lost node would have
@@ -91,7 +89,7 @@ def examine(
     """
     table = table_for(tuple(rules))
     best: RootCause | None = None
-    finding = _finding(find_root_cause(Evidence([], [], {}), Ending(exit_code, reason), None))
+    finding = _finding(find_root_cause(Matches([], [], {}), Ending(exit_code, reason), None))
     for name, chunks in logs.items():
         script = (scripts or {}).get(name)
         evidence = gather(table, table.scan(chunks, passed or ()), script)
@@ -134,7 +132,7 @@ def _needs_the_backend(hit: Line) -> bool:
     return pattern.cause in ("preempted", "node_lost") and pattern.blame == "infra" and not pattern.from_site
 
 
-def _is_independent(hit: Line, evidence: Evidence) -> bool:
+def _is_independent(hit: Line, evidence: Matches) -> bool:
     """Return whether a line can be more than the result of its host being stopped or losing a peer."""
     pattern = pattern_of(hit)
     from_outside = pattern.cause == "preempted" or (pattern.blame == "infra" and pattern.cause not in FATAL)
@@ -142,7 +140,7 @@ def _is_independent(hit: Line, evidence: Evidence) -> bool:
     return not (from_outside or follows or has_recovered(hit, evidence))
 
 
-def _new_lines(evidence: Evidence, passed: PassedLog | None) -> tuple[str, ...]:
+def _new_lines(evidence: Matches, passed: PassedLog | None) -> tuple[str, ...]:
     lines = new_lines(evidence, passed) if passed else []
     # The frames of a traceback are new too, and would crowd out its message.
     unindented = [line for line in lines if not line.message.startswith((" ", "\t"))] or lines
@@ -150,7 +148,7 @@ def _new_lines(evidence: Evidence, passed: PassedLog | None) -> tuple[str, ...]:
     return tuple(_cut(line.text, 200) for line in list(distinct.values())[:NEW_LINES])
 
 
-def _finding(found: RootCause) -> Finding:
+def _finding(found: RootCause) -> Diagnosis:
     line = found.line
     # The first line of the text before, and the last of the text after, may be partial.
     before = line.before.split(b"\n")[:-1][len(line.before) >= CONTEXT_BYTES :][-12:]
@@ -164,7 +162,7 @@ def _finding(found: RootCause) -> Finding:
             line.text.rstrip() + b" " + line.below[0].removeprefix("E ").strip().encode(), HEADLINE_CHARACTERS
         )
     priority = line.pattern.priority if line.pattern else None
-    return Finding(found.cause, found.blame, found.retry, headline, excerpt, priority=priority)
+    return Diagnosis(found.cause, found.blame, found.retry, headline, excerpt, priority=priority)
 
 
 def _cut(data: bytes, limit: int) -> str:

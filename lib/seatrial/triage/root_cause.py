@@ -4,9 +4,10 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass
 
-from seatrial.judge import patterns
-from seatrial.judge.evidence import Evidence, pattern_of
-from seatrial.judge.leads import (
+from seatrial.spec.errors import Blame, Cause
+from seatrial.spec.outcome import ScriptEnd
+from seatrial.triage import patterns
+from seatrial.triage.leads import (
     ERROR_LEVEL,
     ERROR_WORDS,
     OWN_VERDICT,
@@ -15,11 +16,9 @@ from seatrial.judge.leads import (
     is_step,
     last_line,
 )
-from seatrial.judge.lines import Line
-from seatrial.judge.patterns import LAUNCHER, REASONS, WARNING, Priority
-from seatrial.judge.scan import contains
-from seatrial.spec.errors import Blame, Cause
-from seatrial.spec.outcome import ScriptEnd
+from seatrial.triage.matches import Matches, pattern_of
+from seatrial.triage.patterns import LAUNCHER, REASONS, WARNING, Priority
+from seatrial.triage.scan import Line, contains
 
 STEPS_TO_RECOVER = 3  # fewer may have been in flight
 MESSAGE_LINES = 3  # how many lines of unknown words the message of a failed transfer may go on for
@@ -62,7 +61,7 @@ class Ending:
     script: ScriptEnd | None = None
 
 
-def find_root_cause(evidence: Evidence, ending: Ending, known: Container[bytes] | None) -> RootCause:
+def find_root_cause(evidence: Matches, ending: Ending, known: Container[bytes] | None) -> RootCause:
     """Return the root cause in one log. `known` holds the lines of the last passing log."""
     hits = _unrecovered(evidence)
     if told := REASONS.get((ending.reason or "").lower()):
@@ -88,7 +87,7 @@ def is_check(script: ScriptEnd) -> bool:
     return bool(_CHECK_COMMAND.match(script.command))
 
 
-def has_recovered(hit: Line, evidence: Evidence) -> bool:
+def has_recovered(hit: Line, evidence: Matches) -> bool:
     """Return whether the line's writer went on training. Steps that show a failure do not count."""
     failing = {other.offset for other in evidence.hits}
     later = _later(hit, evidence)
@@ -98,7 +97,7 @@ def has_recovered(hit: Line, evidence: Evidence) -> bool:
     return len(steps) >= STEPS_TO_RECOVER
 
 
-def _unrecovered(evidence: Evidence) -> list[Line]:
+def _unrecovered(evidence: Matches) -> list[Line]:
     hits = [hit for hit in evidence.hits if not (has_recovered(hit, evidence) or _is_remark(hit, evidence))]
     if hits or not (evidence.tail and is_step(evidence.tail[-1])):
         return hits
@@ -109,7 +108,7 @@ def _unrecovered(evidence: Evidence) -> list[Line]:
     return errors or [hit for hit in evidence.hits if pattern_of(hit).cause == "numerics"]
 
 
-def _is_remark(hit: Line, evidence: Evidence) -> bool:
+def _is_remark(hit: Line, evidence: Matches) -> bool:
     """Return whether a line only mentions a missing library or file, and the program went on to fail otherwise."""
     pattern = pattern_of(hit)
     if (
@@ -124,7 +123,7 @@ def _is_remark(hit: Line, evidence: Evidence) -> bool:
     return not is_error and any(other.is_raised and pattern_of(other).priority for other in later)
 
 
-def _most_telling(hits: list[Line], evidence: Evidence) -> Line:
+def _most_telling(hits: list[Line], evidence: Matches) -> Line:
     def priority(hit: Line) -> Priority:
         pattern = pattern_of(hit)
         if pattern.priority == Priority.CRASH and pattern.cause in ("code", "out_of_memory"):
@@ -156,13 +155,13 @@ def _may_share_a_process(earlier: Line, crash: Line) -> bool:
     return earlier.writer == crash.writer or not crash.writer
 
 
-def _only_wraps(hit: Line, evidence: Evidence) -> bool:
+def _only_wraps(hit: Line, evidence: Matches) -> bool:
     """Return whether an exception of no known kind is in a chain with a timeout or a failed connection."""
     kinds = [pattern_of(link) for link in evidence.chain(hit) if link.is_raised]
     return any(kind.cause in ("network", "hang") or kind.priority == Priority.SYMPTOM for kind in kinds)
 
 
-def _verify_infrastructure(hit: Line, hits: list[Line], evidence: Evidence, ending: Ending) -> RootCause:
+def _verify_infrastructure(hit: Line, hits: list[Line], evidence: Matches, ending: Ending) -> RootCause:
     """Blame the infrastructure only if nothing else can be the failure: a mistake here hides a regression."""
     pattern = pattern_of(hit)
     fatal = pattern.cause in FATAL
@@ -206,7 +205,7 @@ def _restates_a_transfer(hit: Line) -> bool:
     return hit.pattern is patterns.EXCEPTION and contains(_TRANSFER_FAILED, hit.text)
 
 
-def _ended_the_script(hit: Line, fatal: bool, evidence: Evidence, ending: Ending) -> bool:
+def _ended_the_script(hit: Line, fatal: bool, evidence: Matches, ending: Ending) -> bool:
     """Return whether everything that the line's writer printed afterwards belongs to the same failure."""
     if has_recovered(hit, evidence):
         return False
@@ -230,7 +229,7 @@ def _ended_the_script(hit: Line, fatal: bool, evidence: Evidence, ending: Ending
 
 
 def _from_follow_on(
-    hits: list[Line], evidence: Evidence, ending: Ending, known: Container[bytes] | None
+    hits: list[Line], evidence: Matches, ending: Ending, known: Container[bytes] | None
 ) -> RootCause:
     """Explain a failure of which the patterns found only consequences, such as a launcher's report."""
     if failed := [hit for hit in hits if hit.pattern is patterns.TEST_FAILED]:
@@ -256,7 +255,7 @@ def _from_follow_on(
     return lead
 
 
-def _without_a_pattern(evidence: Evidence, ending: Ending, known: Container[bytes] | None) -> RootCause:
+def _without_a_pattern(evidence: Matches, ending: Ending, known: Container[bytes] | None) -> RootCause:
     code = ending.exit_code
     if code == TIMED_OUT or (
         code == KILLED and ending.script and re.search(r"\btimeout ", ending.script.command)
@@ -275,5 +274,5 @@ def _own_faults(hits: list[Line]) -> list[Line]:
     return [hit for hit in own if not (has_details and hit.pattern is patterns.TEST_FAILED)]
 
 
-def _later(hit: Line, evidence: Evidence) -> list[Line]:
+def _later(hit: Line, evidence: Matches) -> list[Line]:
     return [line for line in evidence.tail if line.offset > hit.offset and line.writer == hit.writer]
