@@ -188,7 +188,7 @@ def test_what_xlml_wrote_is_history(bigquery, connect, as_xlml):
     assert bench.metrics == {"latency{model=bert}": 1.5, f"latency{{accelerator=tpu,model={AWKWARD}}}": 2.5}
     assert ours == result(9)
     assert connect().read(since=DAY, suite=AWKWARD, ids=["bench-v4-8", AWKWARD]) == [bench]
-    assert len(bigquery.queries) == 2 and "DROP" not in bigquery.queries[1]["query"]
+    assert len(bigquery.queries) == 3 and not any("DROP" in query["query"] for query in bigquery.queries)
 
 
 @pytest.mark.slow
@@ -200,6 +200,28 @@ def test_a_query_reads_only_recent_partitions_if_there_are_any(bigquery, connect
     assert bounded["query"].count("_PARTITIONTIME >= @month") == bounded["query"].count("FROM `") == 3
     values = {each["name"]: each["parameterValue"].get("value") for each in bounded["queryParameters"]}
     assert values["month"].startswith("2026-03-01 00:00")
+
+
+def test_ten_years_of_a_new_test_are_billed_from_its_first_month(bigquery, connect):
+    connect().record(new := result())
+    long_ago = DAY - dt.timedelta(days=3650)
+    assert connect().read(since=long_ago, ids=["never-ran"]) == []
+    assert connect().read(since=long_ago, ids=[new.id]) == [new]
+    [large] = [query for query in bigquery.queries if "metadata_history" in query["query"]]
+    values = {each["name"]: each["parameterValue"].get("value") for each in large["queryParameters"]}
+    assert values["month"].startswith("2026-03-01 00:00")
+    assert {int(query["maximumBytesBilled"]) for query in bigquery.queries} == {100 << 30}
+
+
+def test_a_query_over_the_limit_of_bytes_billed_is_no_outage(bigquery, connect, monkeypatch):
+    message = "Query exceeded limit for bytes billed: 107374182400. 214748364800 or higher required."
+    refusal = 500, {"error": {"message": message, "errors": [{"reason": "bytesBilledLimitExceeded"}]}}
+    monkeypatch.setattr(module, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(BigQueryStore, "_tables", lambda *_: {"job_history"})
+    monkeypatch.setattr(bigquery, "_forward", lambda _: refusal)
+    with pytest.raises(InfraError, match="over 100 GiB; read fewer days, or raise max_gib_billed") as raised:
+        connect().read(since=DAY)
+    assert (raised.value.cause, raised.value.retry) == ("config", False)
 
 
 @pytest.mark.slow

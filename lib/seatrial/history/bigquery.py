@@ -23,6 +23,7 @@ from seatrial.spec.text import one_line
 REQUEST_SECONDS = 15.0
 RETRY_SECONDS, FIRST_PAUSE_SECONDS = 5.0, 1.0
 QUERY_SECONDS = 60.0
+MAX_GIB = 100  # that one query may bill
 BATCH_ROWS, BATCH_BYTES = 5000, 1_000_000
 EPOCH = dt.datetime.fromtimestamp(0, dt.UTC)
 _WRITE = "bigquery.tables.updateData"
@@ -32,8 +33,14 @@ _TRANSIENT = {"backendError", "internalError", "timeout", "rateLimitExceeded", "
 
 class BigQueryStore(History):
     def __init__(
-        self, project: str, dataset: str, credentials: Callable[[], Credentials], endpoint: str | None
+        self,
+        project: str,
+        dataset: str,
+        credentials: Callable[[], Credentials],
+        endpoint: str | None,
+        max_gib: int | None = None,
     ) -> None:
+        self._max_gib = max_gib or MAX_GIB
         self._project, self._dataset = project, f"{project}.{dataset}"
         self._credentials, self._endpoint = credentials, endpoint
         self._retry = bigquery.DEFAULT_RETRY.with_timeout(RETRY_SECONDS).with_delay(FIRST_PAUSE_SECONDS)
@@ -66,8 +73,10 @@ class BigQueryStore(History):
         with self._client() as client:
             if not (present := self._tables(client)) & {JOBS, OWN_TABLE}:
                 return
+            if not (start := since if ids is None else self._first_day(client, present, since, ids)):
+                return
             query = queries.results(self._dataset, present, suite is not None, ids is not None)
-            for row in self._query(client, query, since, suite=suite, ids=ids, xlml_keys=tables.XLML_KEYS):
+            for row in self._query(client, query, start, suite=suite, ids=ids, xlml_keys=tables.XLML_KEYS):
                 if row["kind"] != "result":
                     xlml_rows.append(row)
                 elif (result := parse(row["text"], self._dataset)).date >= since:
@@ -107,6 +116,9 @@ class BigQueryStore(History):
                 yield client
         except (GoogleAPIError, GoogleAuthError, OSError) as error:
             transient, why = _is_transient(error), one_line(explain(error))
+            if "limit for bytes billed" in why:  # which comes as a server's error
+                transient = False
+                why = f"a query would bill over {self._max_gib} GiB; read fewer days, or raise max_gib_billed"
             message = f"cannot use the history in BigQuery's {self._dataset}: {why}"
             raise InfraError(message, "network" if transient else "config", retry=transient) from error
 
@@ -158,6 +170,14 @@ class BigQueryStore(History):
         found = self._query(client, queries.stored_keys(self._dataset, present), since, uuids=uuids)
         return {(row["kind"], row["uuid"], row["name"]) for row in found}
 
+    def _first_day(
+        self, client: bigquery.Client, present: set[str], since: dt.date, ids: Collection[str]
+    ) -> dt.date | None:
+        """Return the day of these tests' first row since then. The large tables are billed from its month on."""
+        query = queries.first_rows(self._dataset, present & {JOBS, OWN_TABLE})
+        times = [row["micros"] for row in self._query(client, query, since, ids=ids) if row["micros"]]
+        return max(since, (EPOCH + dt.timedelta(microseconds=min(times))).date()) if times else None
+
     def _query(
         self, client: bigquery.Client, query: str, since: dt.date, **given: str | Collection[str] | None
     ) -> Iterable[Any]:
@@ -179,7 +199,9 @@ class BigQueryStore(History):
             used = [parameter for parameter in parameters if f"@{parameter.name}" in text]
             return client.query_and_wait(
                 text,
-                job_config=bigquery.QueryJobConfig(query_parameters=used),
+                job_config=bigquery.QueryJobConfig(
+                    query_parameters=used, maximum_bytes_billed=self._max_gib << 30
+                ),
                 api_timeout=REQUEST_SECONDS,
                 wait_timeout=QUERY_SECONDS,
                 retry=self._retry,

@@ -32,6 +32,14 @@ def ids(dataset: str, tables: Collection[str]) -> str:
     )
 
 
+def first_rows(dataset: str, tables: Collection[str]) -> str:
+    return " UNION ALL ".join(
+        f"SELECT UNIX_MICROS(MIN(timestamp)) AS micros FROM `{dataset}.{table}` "
+        f"WHERE {RECENT_PARTITIONS} AND timestamp >= @start AND job_name IN UNNEST(@ids)"
+        for table in sorted(tables)
+    )
+
+
 def results(dataset: str, tables: Collection[str], by_suite: bool, by_id: bool) -> str:
     """Return the query for results. A row's `kind` is `result`, or `job`, `metadata` or `metric` for xlml's."""
     wanted = f"{RECENT_PARTITIONS} AND timestamp >= @start"
