@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from seatrial import storage
 from seatrial.engine.logs import LogWriter
-from seatrial.records.logs import GrowingLog, browser_link, last_lines, read_log, stored_logs, unmasked
+from seatrial.records.logs import browser_link, last_lines, read_log, stored_logs, unmasked
 from seatrial.spec.events import Output
 from seatrial.spec.masking import Masker
 from seatrial.storage import gcs as connection
+from seatrial.storage.parts import GrowingFile
 
 SECRET = "s3cret"
 streams = st.lists(st.sampled_from([b"s3cret", b"s3", b"cret", b"\n", b"x", b"\xff"]), min_size=1).map(
@@ -116,7 +117,7 @@ def test_logs_leave_the_output_empty_and_are_read_while_they_grow(root):
         list(feed(writer, stream[:cut], int(writer.resume().get("host-0", 0)), []))
         writer.flush()
         if cut == 11:
-            growing = GrowingLog(url := stored_logs(f"{root}out/")["host-0"])
+            growing = GrowingFile(url := stored_logs(f"{root}out/")["host-0"])
         assert b"".join(growing.chunks(2)).count(b"\n") == 1
     assert storage.find(f"{root}out/") == []
     assert b"".join(read_log(url)) == b"one ***\ntwo\nthree ***\n"

@@ -1,7 +1,7 @@
 """`gcs`: a Cloud Storage emulator on loopback. `gcs.url` goes in a site's `endpoints`, under
 "storage.googleapis.com"; `gcs.bucket(name)` makes a bucket. The emulator checks no token.
 
-Added to it here are `ifGenerationMatch`, a list of `requests`, and faults: `fail` and `lose_reply`.
+Added to it here are `ifGenerationMatch`, `startOffset`, a list of `requests`, and faults: `fail` and `lose_reply`.
 """
 
 import json
@@ -62,6 +62,7 @@ class Handler(RequestHandler):
         if not super().parse_request():
             return False
         self.gcs.requests.append(request := f"{self.command} {self.path}")
+        self.storage.start_offset = dict(parse_qsl(urlsplit(self.path).query)).get("startOffset", "")
         self.gcs.tokens.append(self.headers.get("Authorization"))
         if fault := next((fault for fault in self.gcs.faults if fault[0] in request), None):
             self.gcs.faults.remove(fault)
@@ -96,6 +97,12 @@ class Handler(RequestHandler):
 
 
 class InMemory(Storage):
+    start_offset = ""  # of the request that is being served
+
+    def get_file_list(self, *args, **options):
+        files, prefixes = super().get_file_list(*args, **options)
+        return [file for file in files if file["name"] >= self.start_offset], prefixes
+
     def _write_config_to_file(self):
         """The emulator would write a list of all its objects at each change."""
 

@@ -14,7 +14,6 @@ from prefect import get_run_logger
 from seatrial import storage
 from seatrial.judge.wording import shown
 from seatrial.metrics.follow import Follower
-from seatrial.records.logs import GrowingLog
 from seatrial.spec.events import host_of
 from seatrial.spec.masking import Masker
 from seatrial.spec.outcome import Divergence
@@ -22,6 +21,7 @@ from seatrial.spec.regression import NoRegression
 from seatrial.spec.sources import Source
 from seatrial.spec.text import one_line
 from seatrial.spec.workload import Workload
+from seatrial.storage.parts import GrowingFile
 
 LOCAL_SECONDS, REMOTE_SECONDS = 2, 10  # between reads of files
 # After a read that finds nothing new, the pause is this many times its CPU time, up to a minute.
@@ -83,7 +83,7 @@ class EarlyStop:
         workload, loop = self._workload, asyncio.get_running_loop()
         metrics = {check.metric for check in workload.test.metric_checks}
         follower = Follower(
-            source, metrics, output=workload.output, since=workload.created_at, open_log=GrowingLog
+            source, metrics, output=workload.output, since=workload.created_at, open_log=GrowingFile
         )
         path = source.path
         remote = path and any(map(storage.is_url, (path, workload.output)))

@@ -83,20 +83,6 @@ def browser_link(url: str) -> str | None:
     return None  # a browser follows no file:// link from a page that is served, or was sent on
 
 
-class GrowingLog:
-    """A stored log, masked, as a stream that yields only what is new each time that it is read."""
-
-    def __init__(self, url: str) -> None:
-        self._url, self._offset = url, 0
-
-    def chunks(self, size: int = storage.CHUNK_BYTES) -> Iterator[bytes]:
-        for chunk in _chunks(self._url, self._offset):
-            for start in range(0, len(chunk), size):
-                piece = chunk[start : start + size]
-                self._offset += len(piece)
-                yield piece
-
-
 class UnmaskedLogs:
     """The logs of one host's starts, joined in order, as a stream for the readers of metrics."""
 

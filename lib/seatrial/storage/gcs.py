@@ -66,14 +66,15 @@ def size(url: str) -> int:
     return int(filesystem(url).call("GET", "b/{}/o/{}", bucket, key, json_out=True)["size"])
 
 
-def sizes(prefix: str) -> dict[str, int]:
-    """Return the size of every object whose URL starts with a prefix."""
+def sizes(prefix: str, first: str = "") -> dict[str, int]:
+    """Return the size of every object whose URL starts with a prefix, from `prefix + first` on."""
     bucket, _, key = prefix.removeprefix("gs://").partition("/")
     found: dict[str, int] = {}
     token = None
     with as_os_errors(), suppress(FileNotFoundError):
         while True:
             query = {"prefix": key, "pageToken": token, "fields": "items(name,size),nextPageToken"}
+            query["startOffset"] = key + first if first else None
             page = filesystem(prefix).call("GET", "b/{}/o", bucket, json_out=True, **query)
             found |= {f"gs://{bucket}/{each['name']}": int(each["size"]) for each in page.get("items", [])}
             if not (token := page.get("nextPageToken")):

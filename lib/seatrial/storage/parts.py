@@ -9,6 +9,7 @@ import glob
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from seatrial import storage
@@ -50,15 +51,18 @@ def size(url: str) -> int:
     return sizes(url).get(url, 0) if _is_remote(url) else storage.size(url)
 
 
-def chunks(url: str, start: int = 0) -> Iterator[bytes]:
-    """Yield a file from an offset on, or its last bytes if that is negative. It may raise FileNotFoundError."""
+def chunks(url: str, start: int = 0, skip: int = 0) -> Iterator[bytes]:
+    """Yield a file from an offset on, or its last bytes if that is negative. It may raise FileNotFoundError.
+
+    `skip` is a size that the file once had: the parts before it are not listed.
+    """
     if not _is_remote(url):
         with storage.open_file(url) as file:
             file.seek(start if start >= 0 else max(0, storage.size(url) + start))
             yield from iter(lambda: file.read(storage.CHUNK_BYTES), b"")
         return
     batch: list[tuple[str, int, int]] = []
-    for each in _ranges(url, start):
+    for each in _ranges(url, start, skip):
         batch.append(each)
         if len(batch) == BATCH_PARTS or sum(end - begin for _, begin, end in batch) >= BATCH_BYTES:
             yield from gcs.read_ranges(batch)
@@ -66,9 +70,26 @@ def chunks(url: str, start: int = 0) -> Iterator[bytes]:
     yield from gcs.read_ranges(batch) if batch else ()
 
 
-def _ranges(url: str, start: int) -> Iterator[tuple[str, int, int]]:
+class GrowingFile:
+    """A file as a stream that yields only what is new each time that it is read."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._offset, self._last_end = url, 0, 0
+
+    def chunks(self, size: int = storage.CHUNK_BYTES) -> Iterator[bytes]:
+        with suppress(FileNotFoundError):  # nothing is new
+            for chunk in chunks(self._url, self._offset, self._last_end):
+                for start in range(0, len(chunk), size):
+                    piece = chunk[start : start + size]
+                    self._offset += len(piece)
+                    yield piece
+            self._last_end = self._offset
+
+
+def _ranges(url: str, start: int, skip: int) -> Iterator[tuple[str, int, int]]:
     """Yield the objects to read for a file, each with a range of at most one chunk."""
-    located = ((*_locate(name), name, length) for name, length in gcs.sizes(url).items())
+    listed = gcs.sizes(url, f"/{skip:015}" if skip else "")
+    located = ((*_locate(name), name, length) for name, length in listed.items())
     parts = sorted((offset, name, length) for file, offset, name, length in located if file == url)
     if not parts:
         raise FileNotFoundError(url)
