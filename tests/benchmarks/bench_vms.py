@@ -48,7 +48,7 @@ print(Path("/proc/self/status").read_text())
 QUEUED = """
 import asyncio, sys
 from seatrial import Test
-from seatrial.site.load import load_site
+from seatrial.site.block import load_site
 from tests.helpers import workload_of
 
 async def main():

@@ -10,7 +10,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from seatrial import Site, Test
+from seatrial import Test
 from seatrial.backends.base import Resource
 from seatrial.backends.gke.manifests.labels import SITE
 from seatrial.backends.local.backend import LocalBackend
@@ -219,14 +219,5 @@ def test_status_reads_a_saved_site_from_its_file_while_prefect_is_down(tmp_path)
 def test_reading_the_embedded_site_imports_nothing_heavy(tmp_path, command):
     ended = finish(start(tmp_path, *command, PYTHONPROFILEIMPORTTIME="1"))
     imported = {line.rpartition("|")[2].strip() for line in ended["err"].splitlines()}
-    assert "seatrial.site.embedded" in imported
+    assert "seatrial.site.model" in imported
     assert not imported & {"prefect", "numpy", "httpx"}
-
-
-def test_the_embedded_site_is_the_same_without_prefect(home):
-    from seatrial.site.embedded import EmbeddedSite
-
-    light, full = EmbeddedSite(), Site(name="embedded")
-    assert (light.output_root, light.targets) == (full.output_root, full.targets)
-    assert vars(light.open_history()) == vars(full.open_history())
-    assert vars(light.backend("local")) == vars(full.backend("local"))

@@ -25,7 +25,7 @@ from seatrial.flows.launch import launch
 from seatrial.plan.build import make_plan, prepare
 from seatrial.plan.options import RunOptions
 from seatrial.records import references
-from seatrial.site.load import load_site
+from seatrial.site.block import load_site
 from tests.engine.running import run_flow, run_tests, suite_of
 
 LOSS = LogPattern(r"(?P<step>\d+) (?P<loss>\S+)")

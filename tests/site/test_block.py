@@ -7,7 +7,7 @@ from prefect.client.schemas.actions import BlockDocumentUpdate
 from prefect_gcp import GcpCredentials
 
 from seatrial import BadInput, GkeCluster, Local, Site
-from seatrial.site.load import load_site
+from seatrial.site.block import load_site
 from seatrial.spec.base_target import BaseTarget
 from seatrial.spec.errors import InfraError
 from tests.standins.google_auth import TokenServer

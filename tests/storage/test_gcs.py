@@ -9,7 +9,7 @@ from google.oauth2.credentials import Credentials
 
 from seatrial import Site, storage
 from seatrial.engine.logs import LogWriter
-from seatrial.site.load import load_site
+from seatrial.site.block import load_site
 from seatrial.spec.events import Output
 from seatrial.spec.masking import Masker
 from seatrial.storage import gcs as connection

@@ -9,7 +9,7 @@ from unittest import mock
 
 from seatrial.flows.discover import find_suites
 from seatrial.plan.build import make_plan
-from seatrial.site.load import load_site
+from seatrial.site.block import load_site
 from tests.cli.helpers import finish, start
 
 

@@ -1,20 +1,16 @@
 """`seatrial cancel`."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
 from seatrial.cli import options, output
-from seatrial.cli.sites import site_to_read
+from seatrial.cli.embedded import site_of
 from seatrial.records import kept, live
 from seatrial.report.status import Row, read_status
 from seatrial.retry import Backoff, poll
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.ids import pick
 from seatrial.spec.text import one_line
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
-    from seatrial.site.embedded import EmbeddedSite
 
 # How long the test's run has to stop it, before its workload is deleted from here.
 RUN_STOPS_IT = Backoff(first=0.1, longest=1, seconds=30)
@@ -32,7 +28,7 @@ def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: optio
     run
         The start of its run's id, as `status` shows it, if the test is live in several runs.
     """
-    opened = site_to_read(site)
+    opened = site_of(site)
     status = asyncio.run(read_status(opened))
     for problem in status.problems:
         output.warn(problem)
@@ -62,7 +58,7 @@ def _chosen(rows: list[Row], test: str) -> Row:
     return min(found, key=lambda row: row.state == "kept")
 
 
-async def _stop(site: "Site | EmbeddedSite", row: Row) -> None:
+async def _stop(site: Site, row: Row) -> None:
     root, workload, has_stopped = site.output_root, row.workload, False
 
     async def has_left_its_run() -> bool:

@@ -3,8 +3,8 @@
 import datetime as dt
 
 from seatrial.cli import options, output
+from seatrial.cli.embedded import site_of
 from seatrial.cli.history import Dataset, days_back_to, latest, of_test, on_date, parse_date, read_test
-from seatrial.cli.sites import site_to_read
 from seatrial.history.base import is_judged
 from seatrial.report.compare import comparison, rows
 from seatrial.report.terminal import print_table
@@ -40,7 +40,7 @@ def compare(
         Its suite's name, if several suites have this id.
     """
     dates = [parse_date(each) for each in (first, second) if each is not None]
-    days, opened = max([DAYS, *map(days_back_to, dates)]), site_to_read(site)
+    days, opened = max([DAYS, *map(days_back_to, dates)]), site_of(site)
     results = read_test(opened, dataset, suite, days, test)
     results = of_test(results, latest(results, test, days))
     # A skip or a cancel has nothing to compare.

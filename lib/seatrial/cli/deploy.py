@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import configured_server
-from seatrial.site.refs import is_block
+from seatrial.site.model import is_block
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.text import printable
 
@@ -46,7 +46,7 @@ def deploy(
     from seatrial.deploy import prefect_yaml
     from seatrial.deploy.apply import apply, create_tables
     from seatrial.deploy.project import pin_image, read_project
-    from seatrial.site.load import load_site
+    from seatrial.site.block import load_site
 
     from_block = is_block(site)
     if from_block or not write_yaml:

@@ -1,4 +1,4 @@
-"""Choose a command's Prefect server: one that the user names, or else a child process."""
+"""Choose a command's Prefect server: one that the user names, or else a child process. Open its site."""
 
 import asyncio
 import atexit
@@ -8,16 +8,13 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from seatrial.cli import output
 from seatrial.records.logs import last_lines
-from seatrial.site.refs import is_block
+from seatrial.site.model import EMBEDDED, Site, chosen_site, is_block
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.storage import home
 from seatrial.storage.disk import FULL, disk_full, is_disk_full
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
 
 LOOPBACK = "127.0.0.1"
 UI_PORT = 4200
@@ -181,13 +178,32 @@ def configured_server(*, by_profile: bool = True) -> OutsideServer | None:
     return OutsideServer(url) if (url := answer.stdout.strip()) else None
 
 
-def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> "Site":
+def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> Site:
     """Load a site. The embedded server is started only if the site needs blocks from it."""
-    from seatrial.site.load import load_site
+    from seatrial.site.block import load_site
 
     if is_block(ref):
         server.wait_until_ready()
     site = asyncio.run(load_site(ref))
     if to_use and site.names_blocks and isinstance(server, EmbeddedServer):
         server.wait_until_ready()
+    return site
+
+
+def site_of(ref: str | None) -> Site:
+    """Return the site for a command that runs nothing. It does without Prefect wherever it can."""
+    with output.stdout_reserved():
+        server = choose_server(ref)
+        if (chosen := chosen_site(ref)) is None:
+            return Site(name=EMBEDDED)
+        if is_block(ref) and (file := Path("blocks", f"{chosen}.py")).is_file():
+            try:
+                server.wait_until_ready()
+            except BadInput:
+                output.warn(f"Prefect's server does not answer, so the site is read from {file}")
+                ref = str(file)
+        site = open_site(ref, server, to_use=False)
+        credentials = [target.credentials for target in site.targets.values() if target.kind == "gke"]
+        if any([site.gcp_credentials, *credentials]) and isinstance(server, EmbeddedServer):
+            server.wait_until_ready()
     return site

@@ -3,8 +3,8 @@
 import datetime as dt
 
 from seatrial.cli import options, output
+from seatrial.cli.embedded import site_of
 from seatrial.cli.plan import make_plans
-from seatrial.cli.sites import site_of
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.text import printable
 

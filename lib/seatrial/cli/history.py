@@ -3,22 +3,19 @@
 import datetime as dt
 import glob
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 from seatrial.cli import options, output
-from seatrial.cli.sites import site_to_read
+from seatrial.cli.embedded import site_of
 from seatrial.report import text
 from seatrial.report.documents import history_document
 from seatrial.report.terminal import print_table
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.ids import pick
 from seatrial.spec.result import Result
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
-    from seatrial.site.embedded import EmbeddedSite
 
 # A change on the first day listed shows only against the days before it.
 LEAD_DAYS = 60
@@ -51,7 +48,7 @@ def history(
         A suite's name. Default: all.
     """
     since = _ago(days)
-    opened = site_to_read(site)
+    opened = site_of(site)
     matching = read_history(opened, dataset, suite, days if json else days + LEAD_DAYS, only)
     results = [result for result in matching if result.date >= since]
     if json:
@@ -80,7 +77,7 @@ def history(
 
 
 def read_history(
-    site: "Site | EmbeddedSite", dataset: str | None, suite: str | None, days: int, only: Sequence[str] = ()
+    site: Site, dataset: str | None, suite: str | None, days: int, only: Sequence[str] = ()
 ) -> list[Result]:
     """Return the last days' results. `only` holds ids or globs, by which the store itself filters."""
     with output.stdout_reserved():
@@ -100,9 +97,7 @@ def read_history(
     return results
 
 
-def read_test(
-    site: "Site | EmbeddedSite", dataset: str | None, suite: str | None, days: int, test: str
-) -> list[Result]:
+def read_test(site: Site, dataset: str | None, suite: str | None, days: int, test: str) -> list[Result]:
     """Return one test's results or, if it has none, all tests', from which `latest` suggests a name."""
     return read_history(site, dataset, suite, days, [test]) or read_history(site, dataset, suite, days)
 

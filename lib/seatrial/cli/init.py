@@ -63,7 +63,7 @@ def _create(path: Path, text: str) -> None:
 def prefect_yaml(folder: Path) -> str:
     from seatrial.deploy.prefect_yaml import render
     from seatrial.deploy.project import read_project
-    from seatrial.site.load import load_site
+    from seatrial.site.block import load_site
 
     with contextlib.chdir(folder), output.stdout_reserved():
         return render(read_project(asyncio.run(load_site("blocks/prod.py"))))

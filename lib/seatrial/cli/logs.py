@@ -5,25 +5,22 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from seatrial import storage
 from seatrial.cli import options, output
+from seatrial.cli.embedded import site_of
 from seatrial.cli.history import Dataset, Days, days_back_to, latest, of_test, on_date, parse_date, read_test
-from seatrial.cli.sites import site_to_read
 from seatrial.records import live
 from seatrial.records.logs import read_log, stored_logs
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.events import host_of
 from seatrial.spec.ids import pick
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line, printable
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
-    from seatrial.site.embedded import EmbeddedSite
 
 
 def logs(
@@ -55,7 +52,7 @@ def logs(
     """
     if follow and date:
         raise BadInput("-f follows a live test, and --date reads an earlier one; keep one of them")
-    night, opened = parse_date(date) if date else None, site_to_read(site)
+    night, opened = parse_date(date) if date else None, site_of(site)
     try:
         found = None if night else _live_test(opened, suite, test)
         if found and follow:
@@ -80,7 +77,7 @@ def logs(
         raise InfraError(f"cannot read {opened.output_root}: {error}") from error
 
 
-def _live_test(site: "Site | EmbeddedSite", suite: str | None, test: str) -> tuple[live.LiveRun, str] | None:
+def _live_test(site: Site, suite: str | None, test: str) -> tuple[live.LiveRun, str] | None:
     """Return the run and the id of the live test that is meant. Of several runs, the one that changed last counts."""
     runs = [
         run for run in live.read(site.output_root, site.name) if run.is_alive and suite in (None, run.suite)
@@ -94,7 +91,7 @@ def _live_test(site: "Site | EmbeddedSite", suite: str | None, test: str) -> tup
     return max(found, key=lambda pair: pair[0].tests[pair[1]].since, default=None)
 
 
-def _following(site: "Site | EmbeddedSite", run: live.LiveRun, id: str, host: str | None) -> Iterator[bytes]:
+def _following(site: Site, run: live.LiveRun, id: str, host: str | None) -> Iterator[bytes]:
     """Yield one host's output as it is stored, until the test has ended."""
     offsets: dict[str, int] = {}
     outputs: list[str] = []

@@ -10,6 +10,7 @@ from seatrial.cli.embedded import EmbeddedServer, choose_server, open_site
 from seatrial.report import text
 from seatrial.report.page.hours import chips_of, planned_hours
 from seatrial.report.terminal import print_table
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
@@ -17,7 +18,6 @@ from seatrial.spec.text import one_line
 
 if TYPE_CHECKING:
     from seatrial.plan.build import Plan
-    from seatrial.site.block import Site
 
 HISTORY_DAYS, HISTORY_SECONDS = 14, 15
 
@@ -63,7 +63,7 @@ def plan(
             _show(planned, [each for each in history if each.suite in (planned.definition.name, "")])
 
 
-def _history(site: "Site", plans: "list[Plan]") -> list[Result]:
+def _history(site: Site, plans: "list[Plan]") -> list[Result]:
     """Return the recent results of the tests that use chips. A plan does not wait long for them, or need them."""
     ids = {test.id for planned in plans for test in planned.tests if chips_of(test.accelerator)[1]}
     answers: list[list[Result] | str] = []
@@ -86,7 +86,7 @@ def _history(site: "Site", plans: "list[Plan]") -> list[Result]:
     return answer
 
 
-def make_plans(ref: str | None, site: "Site", parameters: dict[str, Any]) -> "list[Plan]":
+def make_plans(ref: str | None, site: Site, parameters: dict[str, Any]) -> "list[Plan]":
     from seatrial.flows.discover import find_suites
     from seatrial.plan.build import make_plan
     from seatrial.plan.definition import OPTIONS

@@ -1,18 +1,15 @@
 """`seatrial quarantine`."""
 
 import datetime as dt
-from typing import TYPE_CHECKING
 
 from seatrial.cli import options, output
+from seatrial.cli.embedded import site_of
 from seatrial.cli.history import parse_date, read_history
-from seatrial.cli.sites import site_of
 from seatrial.report.terminal import print_table
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.ids import pick
 from seatrial.spec.text import one_line
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
 
 MAX_DAYS = 366  # past this it is a mistyped year, or a test to delete
 KNOWN_DAYS = 30
@@ -99,7 +96,7 @@ def _last_night(until: str, today: dt.date) -> dt.date:
     return last
 
 
-def _is_known_id(site: "Site", suite: str, glob: str) -> bool:
+def _is_known_id(site: Site, suite: str, glob: str) -> bool:
     """Say whether the glob is a test's id. One that picks nothing only gets a warning, as the test may be new."""
     try:
         ids = {result.id for result in read_history(site, None, suite, KNOWN_DAYS)}

@@ -8,8 +8,8 @@ from cyclopts import Parameter
 
 from seatrial import storage
 from seatrial.cli import options
+from seatrial.cli.embedded import site_of
 from seatrial.cli.output import print_json
-from seatrial.cli.sites import site_of
 from seatrial.spec.text import printable
 
 

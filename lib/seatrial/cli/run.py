@@ -53,7 +53,7 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
         RunOptions(by_hand=True),
     )
     from seatrial.report.build import write_page
-    from seatrial.site.load import load_site
+    from seatrial.site.block import load_site
 
     if embedded:  # that server ends with this command
         results = [result.model_copy(update={"link": None}) for result in results]

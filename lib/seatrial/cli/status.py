@@ -4,7 +4,7 @@ import asyncio
 import datetime as dt
 
 from seatrial.cli import options, output
-from seatrial.cli.sites import site_to_read
+from seatrial.cli.embedded import site_of
 from seatrial.report import text
 from seatrial.report.status import Row, read_status
 from seatrial.report.terminal import print_table
@@ -13,7 +13,7 @@ from seatrial.spec.text import one_line, printable
 
 def status(*, site: options.SiteRef = None, json: options.Json = False) -> int:
     """List the site's live and kept tests, and what each target holds of its capacity."""
-    opened = site_to_read(site)
+    opened = site_of(site)
     found = asyncio.run(read_status(opened))
     for problem in found.problems:
         output.warn(problem)

@@ -19,7 +19,7 @@ from seatrial.deploy.project import Json, Project, read_automations
 from seatrial.engine.capacity import lock_name
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.text import one_line
 

@@ -21,8 +21,7 @@ from seatrial.deploy.apply import Change, apply
 from seatrial.deploy.project import POOLS, read_project
 from seatrial.flows.janitor import janitor
 from seatrial.plan.build import Plan
-from seatrial.site.block import Site
-from seatrial.site.refs import EMBEDDED
+from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.workload import Workload, dated
 

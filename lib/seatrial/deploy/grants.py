@@ -6,7 +6,7 @@ from shlex import join, quote
 
 from seatrial.backends.registry import is_googles
 from seatrial.plan.build import Plan
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.targets import GkeCluster
 from seatrial.spec.vms import GpuVms, TpuVms
 

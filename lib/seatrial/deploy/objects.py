@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from seatrial.deploy.prefect_yaml import SCHEDULE_SLUG
 from seatrial.deploy.project import Entry, Json
+from seatrial.site import model
 from seatrial.site.block import Site
 from seatrial.site.python_files import invalid_fields
 from seatrial.spec.errors import BadInput
@@ -47,7 +48,7 @@ class SiteBlock(ServerObject):
     kind = "site"
 
     @staticmethod
-    def fields(site: Site) -> Json:
+    def fields(site: model.Site) -> Json:
         fields = site.model_dump(mode="json")
         targets = {f"targets.{name}": target for name, target in fields["targets"].items()}
         return {name: fields[name] for name in Site.model_fields if name != "targets"} | targets

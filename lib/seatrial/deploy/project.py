@@ -22,9 +22,8 @@ from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
 from seatrial.plan.build import make_plan
 from seatrial.plan.validation import in_settings
-from seatrial.site.block import Site
+from seatrial.site.model import EMBEDDED, Site
 from seatrial.site.python_files import invalid_fields
-from seatrial.site.refs import EMBEDDED
 from seatrial.spec.errors import BadInput, InfraError, suggest
 
 Json = dict[str, Any]

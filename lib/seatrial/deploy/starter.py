@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from seatrial.deploy.project import JOB_VARIABLES, PLACEHOLDER
-from seatrial.site.refs import EMBEDDED
+from seatrial.site.model import EMBEDDED
 from seatrial.spec.errors import BadInput
 
 PYPROJECT = """\

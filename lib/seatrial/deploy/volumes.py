@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from seatrial.orchestration.compat import job_manifest
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.storage import is_url
 
 _OF_ONE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}

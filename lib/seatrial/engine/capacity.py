@@ -22,7 +22,7 @@ from seatrial.engine.workloads import Workloads
 from seatrial.orchestration.locks import lock
 from seatrial.records import paths
 from seatrial.retry import Backoff, poll
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import distinct_slug, slug
 from seatrial.spec.test import Test

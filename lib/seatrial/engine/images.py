@@ -8,7 +8,7 @@ from seatrial.engine.progress import ProgressReporter
 from seatrial.judge.verdict import format_duration
 from seatrial.records.run_record import RunRecord
 from seatrial.retry import Backoff, poll, with_retries
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.test import Test
 from seatrial.spec.workload import dated

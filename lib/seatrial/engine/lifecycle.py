@@ -32,9 +32,8 @@ from seatrial.records.leases import Leases
 from seatrial.records.live import LiveTests
 from seatrial.records.run_record import Entry, RunRecord
 from seatrial.report import notify
-from seatrial.site.block import Site
-from seatrial.site.load import load_site
-from seatrial.site.refs import EMBEDDED
+from seatrial.site.block import load_site
+from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.masking import Masker
 from seatrial.spec.names import distinct_slug

@@ -22,7 +22,7 @@ from seatrial.records.history_writer import HistoryWriter
 from seatrial.records.live import LiveTests
 from seatrial.records.quarantine import Quarantine, covering
 from seatrial.records.run_record import Entry, RunRecord, output_bytes
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError, StepsError
 from seatrial.spec.masking import Masker
 from seatrial.spec.names import fingerprint

@@ -17,7 +17,7 @@ from seatrial.records.baselines import Baselines
 from seatrial.records.leases import Leases
 from seatrial.records.live import LiveTests
 from seatrial.records.run_record import RunRecord
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.masking import Masker
 from seatrial.spec.test import Test
 

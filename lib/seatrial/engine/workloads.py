@@ -13,7 +13,7 @@ from seatrial.engine.progress import Warnings
 from seatrial.orchestration.signals import uninterrupted
 from seatrial.records import kept, targets
 from seatrial.retry import Backoff, with_retries
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.targets import Target
 from seatrial.spec.test import Test

@@ -16,7 +16,7 @@ from seatrial.judge.bisection import Search
 from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Question, ask, is_shift
 from seatrial.plan.build import Plan, make_plan, prepare
 from seatrial.records import paths
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test

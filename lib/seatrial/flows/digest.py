@@ -20,7 +20,7 @@ from seatrial.records import paths
 from seatrial.report import notify
 from seatrial.report.build import write_report
 from seatrial.report.markdown import literal
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import explain
 from seatrial.spec.text import one_line
 from seatrial.storage import is_url

@@ -23,7 +23,7 @@ from seatrial.records.history_writer import catch_up
 from seatrial.records.kept import Kept
 from seatrial.records.leases import dead_runs
 from seatrial.report import notify
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import explain
 from seatrial.spec.text import one_line
 

@@ -13,7 +13,7 @@ from seatrial.orchestration.schedules import next_due
 from seatrial.plan.build import options_of
 from seatrial.plan.definition import Definition
 from seatrial.records import suite_starts
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput
 from seatrial.spec.text import one_line
 

@@ -13,7 +13,7 @@ from seatrial.plan.definition import OPTIONS, Definition
 from seatrial.plan.options import RunOptions, parse_keep
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.ids import pick, settle_ids
 from seatrial.spec.notes import merged_notes

@@ -15,7 +15,7 @@ from seatrial.plan.definition import Definition
 from seatrial.records import live
 from seatrial.records.history_writer import unrecorded
 from seatrial.records.run_record import Entry, RunRecord, output_bytes
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result, Reused

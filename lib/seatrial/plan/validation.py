@@ -16,8 +16,7 @@ from seatrial.backends.registry import is_reference
 from seatrial.judge.verdict import format_duration
 from seatrial.metrics.curve_files import read_curves
 from seatrial.plan.definition import BUILT_IN, Definition
-from seatrial.site.block import Site
-from seatrial.site.refs import EMBEDDED
+from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.checks import Golden
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.scripts import MAX_ENV_BYTES

@@ -11,7 +11,7 @@ from seatrial.judge.baseline import MIN_NIGHTS
 from seatrial.judge.regression import AcceptedNight, nightly
 from seatrial.records import paths
 from seatrial.records.run_record import RunRecord
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import Result

@@ -11,7 +11,7 @@ from seatrial import storage
 from seatrial.history.base import History
 from seatrial.history.tables import identity
 from seatrial.records import paths
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.names import slug
 from seatrial.spec.result import Result

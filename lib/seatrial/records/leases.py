@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TextIO
 
 from seatrial import storage
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.names import fingerprint
 
 

@@ -14,7 +14,7 @@ from seatrial import storage
 from seatrial.judge import health
 from seatrial.judge.regression import nightly
 from seatrial.records import packages, paths
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.ids import pick
 from seatrial.spec.names import distinct_slug

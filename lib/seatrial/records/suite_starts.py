@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import AwareDatetime, BaseModel
 
 from seatrial.records import paths
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput
 from seatrial.storage import documents
 

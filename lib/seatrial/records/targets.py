@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from seatrial import storage
 from seatrial.records import paths
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.names import fingerprint
 from seatrial.spec.targets import Target
 from seatrial.storage import documents

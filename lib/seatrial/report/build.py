@@ -19,7 +19,7 @@ from seatrial.report.page.charts import MAX_CHARTS, Curve, points
 from seatrial.report.page.hours import Hours, add_hours, by_chip
 from seatrial.report.page.render import render, summary
 from seatrial.report.page.rows import NO_TEAM, Row, in_order, rows_of
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.checks import Check, Golden, SameAs, Threshold
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import workload_name

@@ -16,7 +16,7 @@ from seatrial.judge import incidents
 from seatrial.records import paths
 from seatrial.report import channels
 from seatrial.report.markdown import literal
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line

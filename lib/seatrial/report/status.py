@@ -4,15 +4,11 @@ import asyncio
 import datetime as dt
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from seatrial.backends.base import Resource
 from seatrial.records import kept, live
+from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError, explain
-
-if TYPE_CHECKING:
-    from seatrial.site.block import Site
-    from seatrial.site.embedded import EmbeddedSite
 
 LISTING_SECONDS = 30
 NO_FLOW = "its flow, whose process is gone"
@@ -41,7 +37,7 @@ class Status:
     problems: list[str] = field(default_factory=list)
 
 
-async def read_status(site: "Site | EmbeddedSite") -> Status:
+async def read_status(site: Site) -> Status:
     status = Status()
     listed = await asyncio.gather(*(_list(site, name, status) for name in site.targets))
     unclaimed = {each.name: each for resources in listed for each in resources if each.size}
@@ -80,7 +76,7 @@ def _kept_row(record: kept.Kept) -> Row:
     return replace(row, workload=record.name, enter=record.enter)
 
 
-async def _list(site: "Site | EmbeddedSite", target: str, status: Status) -> list[Resource]:
+async def _list(site: Site, target: str, status: Status) -> list[Resource]:
     backend = site.backend(target)
     try:
         async with asyncio.timeout(LISTING_SECONDS):

@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING
 
 from seatrial import storage
 from seatrial.backends.base import Backend
-from seatrial.backends.google import Google
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.targets import GkeCluster, Local, Target
 from seatrial.spec.vms import GpuVms, TpuVms
 
 if TYPE_CHECKING:
     from seatrial.backends.gke.access import Access
+    from seatrial.backends.google import Google
 
 
 def backend_for(
-    site: str, target: Target, new_google: Callable[[], Google], load_secret: Callable[[str], Awaitable[str]]
+    site: str,
+    target: Target,
+    new_google: Callable[[], "Google"],
+    load_secret: Callable[[str], Awaitable[str]],
 ) -> Backend:
     if isinstance(target, GkeCluster):
         from seatrial.backends.gke.backend import GkeBackend
@@ -37,7 +40,7 @@ def backend_for(
     )
 
 
-async def _access(cluster: GkeCluster, google: Google) -> "Access":
+async def _access(cluster: GkeCluster, google: "Google") -> "Access":
     from seatrial.backends.gke import access
 
     if cluster.in_cluster:

@@ -1,175 +1,58 @@
-"""The `Site` block: the one place that says where things run and where results go."""
+"""The site as a Prefect block, and how a run or a command finds the one that it means."""
 
-import asyncio
-import os
-from datetime import timedelta
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
 
-from prefect.blocks.abstract import NotificationBlock
+import httpx
+from prefect import get_client
 from prefect.blocks.core import Block
-from prefect.blocks.system import Secret
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, ValidationError
 
-from seatrial import storage
-from seatrial.backends.base import Backend
-from seatrial.backends.google import SCOPES, Google, as_infra_errors, refresh
-from seatrial.history.base import History
-from seatrial.history.datasets import Datasets
-from seatrial.site.backends import backend_for
-from seatrial.spec.base import Duration
-from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.masking import MIN_SECRET_LENGTH
-from seatrial.spec.rules import Rule
-from seatrial.spec.stores import SqliteHistory, Store, dataset_name
-from seatrial.spec.targets import Local, Target
-from seatrial.spec.test import Test
-
-if TYPE_CHECKING:
-    from google.auth.credentials import Credentials
+from seatrial.site import model
+from seatrial.site.model import EMBEDDED, chosen_site
+from seatrial.site.python_files import import_file, invalid_fields
+from seatrial.spec.errors import BadInput, suggest
+from seatrial.storage import gcs
 
 
-class Site(Block):
-    """Where Seatrial's tests run, and where their results go.
-
-    Attributes:
-        name: The block's name, and the label on all that this site creates.
-        production: Whether the schedules of suites and the digest are active. The janitor's always is.
-        output: The folder for logs, results and records.
-        history: The store of results.
-        targets: The places where tests run, by name.
-        secrets: For each secret, the Secret block that holds it. Others come from the environment.
-        notify: For each team, its notification block, as TYPE/NAME. "*" stands for all other teams.
-        gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
-        endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
-        image_timeout: How long to wait for a nightly image that is not pushed yet.
-        janitor_grace: How long the janitor spares a workload after its run has ended.
-        retries: How often a test is tried again after a fault of the infrastructure.
-        rules: What lines of a failed log mean. They come before the built-in rules.
-    """
-
+class Site(model.Site, Block):
+    __doc__ = model.Site.__doc__  # Prefect's form takes the help for each field from it
     _block_type_name = "Seatrial Site"
     _block_type_slug = "seatrial-site"
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(**Block.model_config | model.Site.model_config)
 
-    name: str = Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")
-    production: bool = False
-    output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
-    history: Store = SqliteHistory()
-    targets: dict[str, Target] = Field(default={"local": Local()})
-    secrets: dict[str, str] = Field(default_factory=dict)
-    notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
-    gcp_credentials: str | None = None
-    endpoints: dict[str, str] = Field(default_factory=dict)
-    image_timeout: Duration = timedelta(hours=2)
-    janitor_grace: Duration = timedelta(minutes=15)
-    retries: int = Field(default=2, ge=0, le=10)
-    rules: list[Rule] = Field(default_factory=list, max_length=200)
 
-    @property
-    def output_root(self) -> str:
-        folder = self.output or str(storage.home() / "output")
-        if not storage.is_url(folder):
-            folder = str(Path(folder).expanduser().absolute())
-        return folder.rstrip("/") + "/"
+async def load_site(ref: str | None) -> Site:
+    """Load a site from a .py file or a saved block. The default is $SEATRIAL_SITE, else the embedded site."""
+    site = await _find(chosen_site(ref))
+    gcs.configure(site.output_root, site.gcs_options)
+    return site
 
-    @property
-    def names_blocks(self) -> bool:
-        """Whether the site refers to other blocks, and so needs a Prefect server."""
-        credentials = [target.credentials for target in self.targets.values() if target.kind == "gke"]
-        return any([self.secrets, self.notify, self.gcp_credentials, *credentials])
 
-    def secrets_for(self, test: Test) -> tuple[str, ...]:
-        """Return the names of a test's secrets, and of those that its target needs."""
-        return test.secrets + (self.targets[test.target].secrets if test.target in self.targets else ())
+async def _find(chosen: str | None) -> Site:
+    if chosen is None:
+        return Site(name=EMBEDDED)
+    if chosen.endswith(".py"):
+        site = getattr(import_file(Path(chosen)), "site", None)
+        if not isinstance(site, Site):
+            raise BadInput(f"{chosen} defines no site; add `site = Site(name=…)`")
+        return site
+    try:
+        return await Site.aload(chosen)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, ValidationError):
+            raise
+        problems = invalid_fields(error.__cause__)
+        raise BadInput(*(f"site {chosen!r}: {problem}; edit the block" for problem in problems)) from None
+    except ValueError:
+        saved = await _saved_sites()
+        fix = suggest(chosen, saved) if saved else "deploy it, or give the path of a .py file"
+        raise BadInput(f"there is no site block {chosen!r}; {fix}") from None
 
-    def backend(self, target: str | Target) -> Backend:
-        """Return a new backend for a target or a target's name. It connects on first use."""
-        target = self.targets[target] if isinstance(target, str) else target
-        return backend_for(self.name, target, self.google, self.load_secret)
 
-    def google(self) -> Google:
-        return Google(lambda: asyncio.to_thread(self._google_credentials), self.endpoints)
-
-    def gcs_options(self) -> dict[str, Any]:
-        try:
-            token = self._google_credentials()
-        except InfraError as error:
-            raise OSError(str(error)) from error
-        try:
-            if not token.valid:
-                refresh(token)  # gcsfs would try an expired login for 30 s, and then hide the reason
-        except InfraError as error:
-            if not error.retry:
-                raise OSError(str(error)) from error
-        return {"token": token, "endpoint_url": self.endpoints.get("storage.googleapis.com")}
-
-    @as_infra_errors()
-    def _google_credentials(self) -> "Credentials":
-        import google.auth
-
-        if self.gcp_credentials is None:
-            return google.auth.default(SCOPES)[0]
-        from prefect_gcp import GcpCredentials
-
-        try:
-            block = GcpCredentials.load(self.gcp_credentials, _sync=True)
-        except ValueError as error:
-            fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
-            raise InfraError(f"{error}; {fix}", "config") from error
-        if not (block.service_account_info or block.service_account_file):
-            return google.auth.default(SCOPES)[0]
-        credentials: Credentials = block.get_credentials_from_service_account().with_scopes(SCOPES)
-        return credentials
-
-    def open_history(self, dataset: str | None = None) -> History:
-        """Return the history store, which connects on first use. With no dataset, it reads them all."""
-        if dataset is not None:
-            dataset_name(dataset)
-        if (history := self.history).kind == "sqlite":
-            from seatrial.history.sqlite import SqliteStore
-
-            return SqliteStore(Path(history.path or storage.home() / "history.db").expanduser())
-        project, prefix = history.project, history.prefix
-        credentials, endpoint = cache(self._google_credentials), self.endpoints.get("bigquery.googleapis.com")
-
-        @cache
-        def store(name: str) -> History:
-            from seatrial.history.bigquery import BigQueryStore
-
-            return BigQueryStore(project, prefix + name, credentials, endpoint)
-
-        return Datasets(store, history.dataset, dataset, f"{self.output_root}records/datasets/{self.name}/")
-
-    async def load_notifier(self, name: str) -> NotificationBlock:
-        """Load a notification block. An error never quotes the block, whose address is a secret."""
-        try:
-            block: object = await Block.aload(name)
-        except Exception as error:
-            why = f"the block {name!r} does not load ({type(error).__name__})"
-            raise InfraError(f"{why}; create it, or correct the site's notify", "config") from None
-        if not isinstance(block, NotificationBlock):
-            raise InfraError(f"{name!r} is not a notification block; correct the site's notify", "config")
-        return block
-
-    async def load_secret(self, name: str) -> str:
-        value: object
-        if name in self.secrets:
-            block = self.secrets[name]
-            try:
-                secret: Secret[str] = await Secret.aload(block)
-            except ValueError:
-                raise BadInput(f"secret {name} is missing; create the Secret block {block!r}") from None
-            value = secret.get()
-        else:
-            value = os.environ.get(name)
-            if not value:
-                raise BadInput(
-                    f"secret {name} is missing; export it, or name its block in the site's secrets"
-                )
-        if not isinstance(value, str) or len(value.strip()) < MIN_SECRET_LENGTH or "\0" in value:
-            raise BadInput(
-                f"secret {name} must be text of {MIN_SECRET_LENGTH} characters or more; correct it"
-            )
-        return value
+async def _saved_sites() -> list[str]:
+    with suppress(httpx.HTTPStatusError):  # until one is saved, the server does not know the type
+        async with get_client() as client:
+            documents = await client.read_block_documents_by_type(Site.get_block_type_slug())
+            return [str(document.name) for document in documents]
+    return []

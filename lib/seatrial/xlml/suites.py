@@ -6,7 +6,7 @@ from pathlib import PurePath
 from statistics import mode
 
 from seatrial.plan import validation
-from seatrial.site.block import Site
+from seatrial.site.model import Site
 from seatrial.spec.names import slug
 from seatrial.spec.targets import Target
 from seatrial.spec.test import Test
