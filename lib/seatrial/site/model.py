@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from seatrial.backends.google import Google
 
 EMBEDDED = "embedded"
+Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
 
 
 def chosen_site(ref: str | None) -> str | None:
@@ -45,8 +46,10 @@ class Site(BaseModel):
 
     Attributes:
         name: The block's name, and the label on all that this site creates.
+        former_names: The names that this site had before, whose results it also reads.
         production: Whether the schedules of suites and the digest are active. The janitor's always is.
         output: The folder for logs, results and records.
+        output_retention: How long the outputs of attempts stay, a day at least. Without it, for ever.
         history: The store of results.
         targets: The places where tests run, by name.
         secrets: For each secret, the Secret block that holds it. Others come from the environment.
@@ -61,9 +64,11 @@ class Site(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    name: str = Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")
+    name: Name
+    former_names: list[Name] = Field(default_factory=list)
     production: bool = False
     output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
+    output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
     history: Store = SqliteHistory()
     targets: dict[str, Target] = Field(default={"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
