@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 import socket
@@ -10,9 +11,11 @@ import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
 
 from seatrial.cli import embedded
-from seatrial.cli.server import RepeatWhileBusy
+from seatrial.cli.server import RepeatWhileBusy, prune
 from seatrial.spec.errors import BadInput
 from tests.cli.helpers import finish, processes_in, start, write_suite
 from tests.helpers import wait_for
@@ -52,17 +55,25 @@ async def test_another_error_or_a_lasting_one_reaches_the_client(status, seconds
 def test_the_ui_shows_local_runs_serves_as_an_outside_server_and_dies_with_its_parent(migrated):
     process = start(migrated, "ui", "--port", "0")
     url = re.search(r"http://[\d.:]+\d", process.stdout.readline())[0]
+    password = process.stdout.readline().split()[-1]
     [server] = psutil.Process(process.pid).children()
     assert {c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
 
     other = migrated / "other"
     write_suite(other, 'yield Test(name="outside", run="true")')
-    ended = finish(start(other, "run", "sample", PREFECT_API_URL=f"{url}/api", PREFECT_HOME=str(other)))
+    settings = {
+        "PREFECT_API_URL": f"{url}/api",
+        "PREFECT_API_AUTH_STRING": password,
+        "PREFECT_HOME": str(other),
+    }
+    ended = finish(start(other, "run", "sample", **settings))
     assert ended["status"] == 0, ended
     assert not (other / "home" / "prefect").exists()
 
     with httpx.Client(base_url=url, trust_env=False, follow_redirects=True, timeout=60) as client:
         assert "<script" in client.get("/", headers={"accept": "text/html"}).text
+        assert client.post("/api/flow_runs/filter").status_code == 401
+        client.auth = tuple(password.split(":"))
         assert client.get("/api/admin/settings").json()["server"]["analytics_enabled"] is False
         names = {run["name"] for run in client.post("/api/flow_runs/filter").json()}
     assert {"tiny-lm-pinned", "tiny-lm-stable", "outside"} <= names
@@ -70,6 +81,51 @@ def test_the_ui_shows_local_runs_serves_as_an_outside_server_and_dies_with_its_p
     process.send_signal(signal.SIGKILL)
     finish(process)
     wait_for(lambda: not processes_in(migrated), "the server to stop")
+
+
+def test_only_its_owner_can_use_the_server_of_a_run(migrated):
+    folder = migrated / "home" / "prefect"
+    folder.chmod(0o755)  # as it was made before
+    script = "env >seen; mv seen env; until [ -e go ]; do sleep 0.1; done"
+    note = 'print(os.environ["PREFECT_API_URL"], file=open("url", "w"))'
+    write_suite(migrated, f'{note}\nyield Test(name="a", run="{script}")')
+    process = start(migrated, "run", "sample")
+    wait_for((migrated / "env").exists, "the script")
+    url = (migrated / "url").read_text().strip()
+    for auth in (None, ("seatrial", "")):
+        assert httpx.post(f"{url}/flow_runs/filter", auth=auth, trust_env=False).status_code == 401
+    for stream in ("events/out", "events/in", "logs/out"):
+        address = f"ws{url.removeprefix('http')}/{stream}"
+        with (
+            pytest.raises(WebSocketException),
+            connect(address, subprotocols=["prefect"], proxy=None) as client,
+        ):
+            client.send(json.dumps({"type": "auth", "token": None}))
+            assert json.loads(client.recv())["type"] != "auth_success"
+            client.recv()
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert "AUTH_STRING" not in (migrated / "env").read_text()
+    (migrated / "go").touch()
+    assert finish(process)["status"] == 0
+
+
+@pytest.mark.parametrize(("days", "is_kept"), [(29, True), (31, False)])
+def test_the_database_keeps_30_days(migrated, days, is_kept):
+    database = migrated / "home" / "prefect" / "prefect.db"
+    tables = ("flow_run", "flow_run_state", "task_run", "task_run_state", "log", "artifact", "events")
+
+    def counts():
+        return [connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables]
+
+    with closing(sqlite3.connect(database, isolation_level=None)) as connection:
+        for table in tables:
+            for _, column, kind, *_ in connection.execute(f"PRAGMA table_info({table})").fetchall():
+                if kind == "DATETIME":  # only the day changes, since some times are unique
+                    moved = f"date({column}, '-{days} days') || substr({column}, 11)"
+                    connection.execute(f"UPDATE {table} SET {column} = {moved}")
+        before = counts()
+        prune(database)
+        assert all(before) and counts() == (before if is_kept else [0] * len(tables))
 
 
 def test_a_taken_port_is_refused(seatrial):

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -33,13 +34,16 @@ class EmbeddedServer:
         # Holding the port from the start means that no other program can take it.
         self._listener = socket.create_server((LOOPBACK, port))
         self.url = f"http://{LOOPBACK}:{self._listener.getsockname()[1]}"
+        # Every user of this machine can reach the port, but cannot read this process's environment.
+        self.password = f"seatrial:{secrets.token_urlsafe(24)}"
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
         unproxied = ",".join(filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), LOOPBACK]))
-        for name in ("PREFECT_PROFILE", "PREFECT_PROFILES_PATH"):
+        for name in ("PREFECT_PROFILE", "PREFECT_PROFILES_PATH", "PREFECT_API_KEY"):
             os.environ.pop(name, None)
         os.environ.update(
             PREFECT_API_URL=f"{self.url}/api",
+            PREFECT_API_AUTH_STRING=self.password,
             PREFECT_HOME=str(folder()),
             PREFECT_UI_URL=f"http://{LOOPBACK}:{UI_PORT}",  # for links, which outlive this server
             DO_NOT_TRACK="1",
@@ -59,6 +63,7 @@ class EmbeddedServer:
             return
         try:
             folder().mkdir(parents=True, exist_ok=True)
+            folder().chmod(0o700)
             log = (folder() / "server.log").open("ab")
         except OSError as error:
             if error.errno in FULL:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,6 +32,17 @@ SETTINGS = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
 }
+# Prefect's own service for this does not run in a server that lives as briefly as ours.
+PRUNE = """
+PRAGMA foreign_keys = ON;
+-- A run with no end was killed, or is still going.
+DELETE FROM flow_run WHERE coalesce(end_time, datetime(updated, '+60 days')) < datetime('now', '-30 days');
+DELETE FROM log WHERE timestamp < datetime('now', '-30 days');
+DELETE FROM artifact WHERE updated < datetime('now', '-30 days');
+DELETE FROM artifact_collection WHERE updated < datetime('now', '-30 days');
+DELETE FROM events WHERE occurred < datetime('now', '-30 days');
+DELETE FROM event_resources WHERE occurred < datetime('now', '-30 days');
+"""
 
 
 class RepeatWhileBusy:
@@ -80,7 +91,7 @@ class RepeatWhileBusy:
 
 
 def _migrate(database: Path) -> None:
-    """Migrate the database once for each version of Prefect, in one process at a time."""
+    """Migrate the database once for each version of Prefect, and prune it, in one process at a time."""
     from seatrial.orchestration.compat import migrate_server_database
 
     stamp = database.with_name("migrated-by")
@@ -97,6 +108,16 @@ def _migrate(database: Path) -> None:
             asyncio.run(migrate_server_database())
             unfinished.unlink(missing_ok=True)
             stamp.write_text(version("prefect"))
+        prune(database)
+
+
+def prune(database: Path) -> None:
+    """Delete what is older than 30 days. If the database is busy or the disk is full, a later start does."""
+    with closing(sqlite3.connect(database)) as connection, suppress(sqlite3.OperationalError):
+        connection.executescript(PRUNE)
+        free, pages = (connection.execute(f"PRAGMA {n}_count").fetchone()[0] for n in ("freelist", "page"))
+        if free > pages / 2:
+            connection.execute("VACUUM")
 
 
 def _check(database: Path, is_migrated: bool) -> None:
@@ -139,6 +160,8 @@ def serve(listener: socket.socket, ui: bool) -> None:
         PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database.name}",
         PREFECT_SERVER_UI_STATIC_DIRECTORY=str(folder / "ui"),
     )
+    if password := os.environ.get("PREFECT_API_AUTH_STRING"):
+        os.environ["PREFECT_SERVER_API_AUTH_STRING"] = password
     os.chdir(folder)  # away from any .env or prefect.toml
     gc.disable()  # all that is built from here to the first request lives for ever
     from seatrial.orchestration.compat import create_server_app

@@ -28,7 +28,8 @@ def ui(*, port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=
         ) from None
     server.start(ui=True)
     server.wait_until_ready()
-    print(f"Prefect's UI is at {server.url}. Press Ctrl-C to stop it.", flush=True)
+    print(f"Prefect's UI is at {server.url}. Press Ctrl-C to stop it.")
+    print(f"Its password, until then, is {server.password}", flush=True)
     try:
         raise server.wait_until_stopped()
     except KeyboardInterrupt:
