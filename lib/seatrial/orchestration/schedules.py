@@ -1,7 +1,8 @@
 """Work out when a deployment is due, for every kind of schedule that Prefect takes."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from prefect import State, get_client
 from prefect.client.schemas.objects import DeploymentSchedule, FlowRun
@@ -28,6 +29,24 @@ async def cancel_if_overdue(flow_run: FlowRun) -> State[Any] | None:
         message=f"It was due at {scheduled:%Y-%m-%d %H:%M %Z}, and the run of {min(times):%Y-%m-%d %H:%M %Z} "
         "is due already. Schedules do not catch up."
     )
+
+
+async def date_of(flow_run: FlowRun) -> date:
+    """Return the date on which a run was due: in the zone of the schedule that made it, and otherwise in UTC."""
+    due = flow_run.expected_start_time or datetime.now(UTC)
+    if not (flow_run.auto_scheduled and flow_run.deployment_id):
+        return due.astimezone(UTC).date()
+    async with get_client() as client:
+        return date_due(await client.read_deployment_schedules(flow_run.deployment_id), due)
+
+
+def date_due(schedules: list[DeploymentSchedule], due: datetime) -> date:
+    """Return the date of a time in the zone of the schedule that is due then, or else of the first."""
+    ranked = sorted(
+        schedules, key=lambda each: (not schedule_times(each.schedule, due, due, 1), not each.active)
+    )
+    zone = next((getattr(each.schedule, "timezone", None) for each in ranked), None)
+    return due.astimezone(ZoneInfo(zone or "UTC")).date()
 
 
 async def next_due(flow_run: FlowRun, after: datetime) -> datetime | None:
