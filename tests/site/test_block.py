@@ -1,5 +1,6 @@
 import asyncio
 import json
+import traceback
 
 import pytest
 from prefect.blocks.system import Secret
@@ -103,3 +104,16 @@ async def test_an_empty_block_on_a_machine_with_no_login_says_how_to_log_in(pref
     key.unlink()
     with pytest.raises(InfraError, match="application-default login"):
         await Site(name="any", gcp_credentials="no-login").google().token()
+
+
+@pytest.mark.parametrize("token", ["hf_AbCdEfGhIjKl", "0123456789abcdef0123", '{"private_key": "abc"}'])
+async def test_a_token_in_place_of_the_name_of_a_block_is_never_repeated(prefect, token):
+    site = Site(name="any", secrets={"TOKEN": token}, gcp_credentials=token)
+    with pytest.raises(BadInput, match=r"secret TOKEN is missing.*Secret block") as secret:
+        await site.load_secret("TOKEN")
+    with pytest.raises(InfraError, match="GcpCredentials block") as credentials:
+        await site.google().token()
+    with pytest.raises(ValueError, match="notify") as notify:
+        Site(name="any", notify={"*": token})
+    for raised in (secret, credentials, notify):
+        assert token not in "".join(traceback.format_exception(raised.value))

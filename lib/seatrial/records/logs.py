@@ -101,7 +101,7 @@ class UnmaskedLogs:
 def unmasked(url: str, masker: Masker, end: int | None = None) -> Iterator[bytes]:
     """Yield a stored log with its secrets restored, up to an offset. What this yields must never be stored."""
     masks = (line.partition(" ") for line in lines(_chunks(masks_url(url)) if masker.secrets else ()))
-    upcoming = ((int(offset), masker.spellings.get(key, MASK)) for offset, _, key in masks)
+    upcoming = ((int(offset), masker.spelling(key)) for offset, _, key in masks)
     mask, start, done = next(upcoming, None), 0, 0  # `done` is past `start` if a mask spans two chunks
     for chunk in _chunks(url):
         chunk, pieces = chunk if end is None else chunk[: end - start], []

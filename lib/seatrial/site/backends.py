@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from seatrial import storage
 from seatrial.backends.base import Backend
-from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.errors import BadInput
 from seatrial.spec.targets import GkeCluster, Local, Target
 from seatrial.spec.vms import GpuVms, TpuVms
 
@@ -42,17 +42,15 @@ def backend_for(
 
 async def _access(cluster: GkeCluster, google: "Google") -> "Access":
     from seatrial.backends.gke import access
+    from seatrial.site.model import loading_block
 
     if cluster.in_cluster:
         return await access.from_inside()
     if not cluster.credentials:
         return await access.through_gke(cluster, google)
     blocks = await asyncio.to_thread(import_module, "prefect_kubernetes.credentials")
-    try:
+    with loading_block("KubernetesCredentials", cluster.credentials, "the target's credentials"):
         block = await blocks.KubernetesCredentials.aload(cluster.credentials)
-    except ValueError as error:
-        fix = f"create the KubernetesCredentials block {cluster.credentials!r}"
-        raise InfraError(f"{error}; {fix}", "config") from error
     if not block.cluster_config:
         return await access.from_inside()
     return await access.from_kubeconfig(block.cluster_config.config, block.cluster_config.context_name)

@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -41,6 +44,19 @@ def is_block(ref: str | None) -> bool:
     return (chosen := chosen_site(ref)) is not None and not chosen.endswith(".py")
 
 
+@contextmanager
+def loading_block(kind: str, name: str, field: str) -> Iterator[None]:
+    """Explain a block that does not load. What may be a secret, typed in place of a name, is never repeated."""
+    if not re.fullmatch(r"[a-z0-9-]+", name):
+        fix = f"put the value in a {kind} block, and give that block's name"
+        raise InfraError(f"what is in {field} cannot be a block's name; {fix}", "config")
+    try:
+        yield
+    except ValueError:
+        which = repr(name) if sum(map(str.isdigit, name)) < 6 else f"that is named in {field}"
+        raise InfraError(f"a block is not in Prefect; create the {kind} block {which}", "config") from None
+
+
 class Site(BaseModel):
     """Where Seatrial's tests run, and where their results go.
 
@@ -62,7 +78,7 @@ class Site(BaseModel):
         rules: What lines of a failed log mean. They come before the built-in rules.
     """
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     name: Name
     former_names: list[Name] = Field(default_factory=list)
@@ -131,11 +147,8 @@ class Site(BaseModel):
             if self.gcp_credentials:
                 from prefect_gcp import GcpCredentials
 
-                try:
+                with loading_block("GcpCredentials", self.gcp_credentials, "the site's gcp_credentials"):
                     block = GcpCredentials.load(self.gcp_credentials, _sync=True)
-                except ValueError as error:
-                    fix = f"create the GcpCredentials block {self.gcp_credentials!r}"
-                    raise InfraError(f"{error}; {fix}", "config") from error
                 if block.service_account_info or block.service_account_file:
                     return cast(
                         "Credentials", block.get_credentials_from_service_account().with_scopes(SCOPES)
@@ -180,11 +193,11 @@ class Site(BaseModel):
 
         value: object
         if name in self.secrets:
-            block = self.secrets[name]
             try:
-                secret: Secret[str] = await Secret.aload(block)
-            except ValueError:
-                raise BadInput(f"secret {name} is missing; create the Secret block {block!r}") from None
+                with loading_block("Secret", self.secrets[name], "the site's secrets"):
+                    secret: Secret[str] = await Secret.aload(self.secrets[name])
+            except InfraError as error:
+                raise BadInput(f"secret {name} is missing: {error}") from None
             value = secret.get()
         else:
             value = os.environ.get(name)

@@ -3,32 +3,68 @@
 import base64
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from urllib.parse import quote, quote_plus
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from seatrial.spec.rules import search_options
 
 # Masking anything shorter would garble logs.
 MIN_SECRET_LENGTH = 4
+MIN_PART_LENGTH = 12  # of a secret that was cut, wrapped or taken apart
 MASK = b"***"
 ELLIPSIS = "…".encode()
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_URL = re.compile(
+    r"[\w+:]+://((?P<user>[^:/\s]*)(:(?P<password>\S*))?@)?[^@/?\s]*(?P<path>(/[^?\s]*)?)(\?(?P<query>\S*))?"
+)
+# The fields of Google's keys that name things, and that logs and errors need to show.
+_PUBLIC_FIELD = re.compile(
+    r"type|(quota_)?project_id|client_(email|id)|universe_domain|(auth|token)_uri|\w+_cert_url"
+)
+_PASSWORD_FIELD = re.compile(r"(password|secret|token)$", re.IGNORECASE)
+_PEM_LABEL = re.compile(r"-----[A-Z ]+-----")
 
 
 class Masker:
     def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
         self.secrets: dict[str, str] = {}  # each value, by its variable's name
+        self._spellings: dict[str, bytes] = {}  # by the key that is stored beside a log
+        self._sensitive: dict[str, bytes] = {}  # the lines of each secret whose parts are masked
+        self._forms: list[bytes] = []
+        self._pattern: Any = None
         self.add(secrets or {})
 
     def add(self, secrets: Mapping[str, str]) -> None:
+        if secrets.items() <= self.secrets.items():
+            return
         self.secrets |= secrets
-        self.spellings = {
-            f"{name} {way}": spelling
-            for name, secret in self.secrets.items()
-            for way, spelling in _spellings(secret).items()
-            if len(spelling) >= MIN_SECRET_LENGTH
-        }
-        self._keys = {spelling: key for key, spelling in self.spellings.items()}
+        for name, secret in secrets.items():
+            fields = list(_sensitive_fields(secret))
+            ways = _spellings(secret)
+            for number, password in enumerate(text for text, is_password in fields if is_password):
+                ways |= {f"password-{number}-{way}": each for way, each in _spellings(password).items()}
+            self._spellings |= {
+                f"{name} {way}": each for way, each in ways.items() if len(each) >= MIN_SECRET_LENGTH
+            }
+            self._sensitive[name] = _bytes(_PEM_LABEL.sub("", "\n".join(text for text, _ in fields)))
+        self._keys = {spelling: key for key, spelling in self._spellings.items()}
         self._forms = sorted(self._keys, key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
+        self._owners = {
+            line[start : start + MIN_PART_LENGTH]: name
+            for name, text in self._sensitive.items()
+            for line in text.splitlines()
+            for start in range(len(line) - MIN_PART_LENGTH + 1)
+        }
+        self._pattern = _any_of([*self._forms, *self._owners]) if self._forms else None
+
+    def spelling(self, key: str) -> bytes:
+        """Return what a mask hides, by the key that `masks` gave."""
+        if part := re.fullmatch(r"(\w+) part-(\d+)-(\d+)", key):
+            return self._sensitive.get(part[1], b"")[int(part[2]) : int(part[3])] or MASK
+        return self._spellings.get(key, MASK)
 
     def text(self, text: str) -> str:
         """Mask a message, in which a quotation may have been cut short with an ellipsis."""
@@ -46,14 +82,30 @@ class Masker:
         return piece
 
     def data(self, data: bytes) -> bytes:
-        return self._pattern.sub(MASK, data) if any(form in data for form in self._forms) else data
+        pieces, done = [], 0
+        for start, end, _ in self._matches(data):
+            pieces.append(data[done:start])
+            done = end
+        return MASK.join([*pieces, data[done:]]) if pieces else data
 
     def masks(self, data: bytes) -> Iterator[tuple[int, str]]:
-        """Yield the offset of each mask in the masked data, and the key in `spellings` of what it hides."""
+        """Yield the offset of each mask in the masked data, and the key of what it hides."""
         shrunk = 0
-        for match in self._pattern.finditer(data):
-            yield match.start() - shrunk, self._keys[match[0]]
-            shrunk += len(match[0]) - len(MASK)
+        for start, end, key in self._matches(data):
+            yield start - shrunk, key
+            shrunk += end - start - len(MASK)
+
+    def _matches(self, data: bytes, end: int = 0) -> Iterator[tuple[int, int, str]]:
+        """Yield the start, end and key of each spelling or part of a secret: the longest at its place."""
+        while self._pattern and (match := self._pattern.search(data, end)):
+            (start, end), key = match.span(), self._keys.get(match[0], "")
+            if name := self._owners.get(data[start : start + MIN_PART_LENGTH]):
+                text = self._sensitive[name]
+                part = _longest_start(data[start : start + len(text)].splitlines()[0], text)
+                if not key or start + len(part) > end:
+                    offset, end = text.find(part), start + len(part)
+                    key = f"{name} part-{offset}-{offset + len(part)}"
+            yield start, end, key
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
         """Split a stream into the part that can be masked now, and an end that may be the start of a secret."""
@@ -61,10 +113,42 @@ class Masker:
             return data, b""
         line = data.rfind(b"\n") + 1
         cut = max(line, len(data) - len(self._forms[0]) + 1)
-        for match in self._pattern.finditer(data, line):
-            if match.start() < cut < match.end():
-                cut = match.start()
+        for start, end, _ in self._matches(data, line):
+            if start < cut < end:
+                cut = start
         return data[:cut], data[cut:]
+
+
+def _any_of(texts: list[bytes]) -> Any:
+    """Return a pattern of RE2, which looks for thousands of texts as quickly as for one."""
+    import re2
+
+    options = search_options()
+    options.case_sensitive = options.longest_match = True
+    options.max_mem = 1 << 30
+    return re2.compile(b"|".join(map(re2.escape, sorted(texts))), options)
+
+
+def _longest_start(line: bytes, text: bytes) -> bytes:
+    """Return the longest start of a line that occurs in a text."""
+    return line[: bisect_left(range(len(line)), True, key=lambda last: line[: last + 1] not in text)]
+
+
+def _sensitive_fields(value: Any, name: str = "") -> Iterator[tuple[str, bool]]:
+    """Yield each text in a secret that is not public, and whether it is a password, which may be short."""
+    if isinstance(value, str) and value.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lstrip("\ufeff"), strict=False)
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else ((name, each) for each in value):
+            yield from _sensitive_fields(each, key)
+    elif isinstance(value, str) and (url := _URL.fullmatch(value.strip())):
+        # With no password, the secret is the user, as in git's URLs, or else the path, as in a webhook's.
+        path = "" if _PUBLIC_FIELD.fullmatch(name) else url["path"]
+        for text in (url["password"] or url["user"] or path, url["query"] or ""):
+            yield from ((each, text == url["password"]) for each in (text, unquote(text)))
+    elif isinstance(value, str) and not _PUBLIC_FIELD.fullmatch(name):
+        yield value, bool(_PASSWORD_FIELD.search(name))
 
 
 def _spellings(secret: str) -> dict[str, bytes]:
