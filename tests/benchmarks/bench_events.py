@@ -22,9 +22,8 @@ seconds = time.process_time() - began
 print(json.dumps([seconds, open("/proc/self/status").read(), count]))
 """
 OURS = MEASURE.format(
-    imports="import seatrial.metrics.events\nfrom seatrial import TensorBoard\n"
-    "from seatrial.metrics.read import read_source",
-    read="reading = read_source(TensorBoard(sys.argv[1]), output='/', logs={}, since=None)\n"
+    imports="import seatrial.metrics.events\nfrom seatrial import Evidence, TensorBoard",
+    read="reading = TensorBoard(sys.argv[1]).read(Evidence('/'))\n"
     "count = sum(len(series.values) for series in reading.series)",
 )
 THEIRS = {

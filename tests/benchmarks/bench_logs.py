@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from seatrial import LogPattern
-from seatrial.metrics.read import read_source
+from tests.metrics.reading import read_source
 
 LINES = 1_000_000
 CASES = {

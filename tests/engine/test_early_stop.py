@@ -7,12 +7,21 @@ from pathlib import Path
 import pytest
 from prefect import flow
 
-from seatrial import JsonLines, LogPattern, TensorBoard, Test, Threshold, provision, run_test, run_workload
-from seatrial.engine import early_stop, validate
+from seatrial import (
+    JsonLines,
+    LogPattern,
+    NoRegression,
+    TensorBoard,
+    Test,
+    Threshold,
+    provision,
+    run_test,
+    run_workload,
+)
+from seatrial.engine import early_stop
 from seatrial.engine.logs import LogWriter
-from seatrial.metrics.follow import Follower
+from seatrial.metrics.sources import Scan
 from seatrial.spec.masking import Masker
-from seatrial.spec.regression import NoRegression
 from tests.backends.contract import until
 from tests.backends.gke.on_cluster import IMAGE, target_on
 from tests.engine.running import processes_of, run_tests
@@ -124,14 +133,14 @@ def test_trouble_in_it_changes_no_verdict(prefect, tmp_path, monkeypatch):
         (tmp_path / "tried").touch()
         raise RuntimeError("broken")
 
-    monkeypatch.setattr(Follower, "advance", broken)
+    monkeypatch.setattr(Scan, "series", broken)
     script = rows('{"loss": 1}') + f"until [ -e {tmp_path}/tried ]; do sleep 0.1; done"
     assert run_tests(checked("t", script, ROWS)).verdicts == {"t": "passed"}
 
 
 def test_it_survives_a_re_attach_and_needs_no_second_read(prefect, home, monkeypatch):
     test = checked("t", DIVERGE)
-    monkeypatch.setattr(validate, "read_source", lambda *_, **__: Path("/absent/file").read_text())
+    monkeypatch.setattr(LogPattern, "read", lambda *_, **__: Path("/absent/file").read_text())
 
     @flow
     async def interrupted():

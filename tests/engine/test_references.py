@@ -24,7 +24,7 @@ from seatrial.flows.discover import find_suites
 from seatrial.flows.launch import launch
 from seatrial.plan.build import make_plan, prepare
 from seatrial.plan.options import RunOptions
-from seatrial.records import references
+from seatrial.records import curves
 from seatrial.site.block import load_site
 from tests.engine.running import run_flow, run_tests, suite_of
 
@@ -155,9 +155,9 @@ def test_storage_trouble_is_not_the_tests_fault_and_hides_no_failure(prefect, tm
     def down(*_):
         raise OSError("storage is down")
 
-    read = references.read_curves
-    monkeypatch.setattr(references, "write_curves", down)
-    monkeypatch.setattr(references, "read_curves", lambda url: down() if "golden" in url else read(url))
+    read = curves.read_curves
+    monkeypatch.setattr(curves, "write_curves", down)
+    monkeypatch.setattr(curves, "read_curves", lambda url: down() if "golden" in url else read(url))
     pinned = Test(name="pinned", run="echo 1 2", metrics=[LOSS])
     stable = pinned.replace(name="stable", checks=[SameAs(pinned, "loss")])
     crashed = pinned.replace(name="crashed", run="exit 3", checks=[Golden("loss", tmp_path / "golden.json")])

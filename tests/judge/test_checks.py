@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from seatrial import JsonLines, Threshold
-from seatrial.judge.checks import check_all
-from seatrial.judge.measure import measure
-from seatrial.spec.series import NULL, Reading, Series
+from seatrial.spec.series import NULL, Reading, Series, measure
+from tests.metrics.reading import judge
 
 REDUCED = {"last": 3, "mean": 4, "median": 3, "min": 1, "max": 8}
 
@@ -21,7 +20,7 @@ def reading(*found, **fields):
 
 
 def check(*found, **fields):
-    [result] = check_all([Threshold("loss", **fields)], [reading(*found)])
+    [result] = judge([Threshold("loss", **fields)], [reading(*found)])
     return result
 
 
@@ -85,22 +84,22 @@ def test_the_mean_of_equal_values_is_that_value():
 def test_a_check_with_nothing_to_read_says_why():
     checks = [Threshold("loss", at_most=2)]
     damaged = Reading(JsonLines("m"), "m", problem="m, line 3: bad")
-    assert "add metrics=" in check_all(checks, [])[0].message
-    assert check_all(checks, [damaged])[0].message == "loss could not be read: m, line 3: bad"
+    assert "add metrics=" in judge(checks, [])[0].message
+    assert judge(checks, [damaged])[0].message == "loss could not be read: m, line 3: bad"
 
 
 def test_filters_shape_what_is_recorded_and_not_what_is_checked():
     found = [series(9, metric=name) for name in ("loss", "perf/a", "perf/b", "t[ms]")]
     readings = [reading(*found, include=["perf/*", "t[ms]"], exclude=["*b"])]
     assert [m.label for m in measure(readings)] == ["perf/a", "t[ms]"]
-    assert check_all([Threshold("loss", at_most=2)], readings)[0].value == 9
+    assert judge([Threshold("loss", at_most=2)], readings)[0].value == 9
     assert measure([reading(series(1), skip_first=1)]) == []
 
 
 def test_two_sources_of_one_metric_are_both_checked_and_recorded():
     readings = [reading(series(1)), reading(series(9))]
     assert {m.label: m.value for m in measure(readings)} == {"loss": 1, "loss{source=2}": 9}
-    assert not check_all([Threshold("loss", at_most=2)], readings)[0].passed
+    assert not judge([Threshold("loss", at_most=2)], readings)[0].passed
 
 
 @pytest.mark.parametrize(
@@ -138,7 +137,7 @@ def test_every_series_must_reach_min_step(found, fields, message):
     ],
 )
 def test_a_recorded_loss_that_diverges_fails_with_no_check(found, message):
-    results = check_all([], [reading(found, exclude=["aux_*"])])
+    results = judge([], [reading(found, exclude=["aux_*"])])
     assert [(r.passed, r.message, isfinite(r.value)) for r in results] == [(False, message, False)] * bool(
         message
     )
@@ -146,9 +145,9 @@ def test_a_recorded_loss_that_diverges_fails_with_no_check(found, message):
 
 def test_a_loss_that_a_check_leaves_out_still_may_not_diverge():
     found = series(1, run="train"), series(1, nan, run="eval")
-    results = check_all([Threshold("loss", at_most=2, where={"run": "train"})], [reading(*found)])
+    results = judge([Threshold("loss", at_most=2, where={"run": "train"})], [reading(*found)])
     assert [result.passed for result in results] == [True, False]
-    assert len(check_all([Threshold("loss", at_most=2)], [reading(*found)])) == 1
+    assert len(judge([Threshold("loss", at_most=2)], [reading(*found)])) == 1
 
 
 def test_a_null_that_fails_a_check_is_called_null():

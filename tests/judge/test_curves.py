@@ -3,10 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from seatrial import BadInput, Golden, JsonLines, NoRegression, SameAs
-from seatrial.judge.checks import References, check_all
+from seatrial import BadInput, Evidence, Golden, JsonLines, NoRegression, SameAs
+from seatrial.judge.checks import check_all
 from seatrial.metrics.curve_files import read_curves, write_curves
 from seatrial.spec.series import Reading, Series
+from tests.metrics.reading import judge
 
 GOLDEN = Golden("loss", "golden.json", rtol=0.1)
 
@@ -17,8 +18,9 @@ def curve(*values, steps=None, **dimensions):
 
 
 def judged(tonight, reference, check=GOLDEN):
-    references = References({check.reference: reference})
-    [result] = check_all([check], [Reading(JsonLines("m"), "m", tonight)], references)
+    references = {check.golden_file or check.other_test: reference}
+    evidence = Evidence(readings=[Reading(JsonLines("m"), "m", tonight)], references=references)
+    [result] = check_all([check], evidence)
     return result.passed, result.message
 
 
@@ -90,7 +92,7 @@ def test_same_as_reduced_and_without_the_others_values():
 
 
 def test_no_regression_sees_a_nan_that_the_last_value_hides():
-    [result] = check_all(
+    [result] = judge(
         [NoRegression("loss", better="lower")], [Reading(JsonLines("m"), "m", [curve(1, np.nan, 1)])]
     )
     assert (result.passed, result.message) == (False, "loss is NaN at step 1; it must be finite")

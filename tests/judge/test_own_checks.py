@@ -5,8 +5,8 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from seatrial import Test
-from seatrial.judge.own_checks import Evidence, check_function
+from seatrial import Evidence, Test
+from seatrial.judge.own_checks import check_function
 
 
 class Tensor:
@@ -29,5 +29,5 @@ class Tensor:
 )
 async def test_false_fails_in_any_array_or_list(returned, passed):
     [check] = Test(name="a", run="true", checks=[lambda _: returned]).checks
-    result = await check_function(check, Evidence("", [], 1, lambda _: iter(())), timedelta(minutes=1))
+    result = await check_function(check, Evidence(), timedelta(minutes=1))
     assert result.passed is passed

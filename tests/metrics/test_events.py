@@ -3,8 +3,8 @@ import json
 import pytest
 
 from seatrial import TensorBoard
-from seatrial.metrics.read import read_source
 from tests.metrics.event_files import SCALARS, event, record
+from tests.metrics.reading import read_source
 
 
 def write(folder, losses, name="a", time=0):

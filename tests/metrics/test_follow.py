@@ -4,12 +4,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from seatrial import Csv, JsonLines, LogPattern, TensorBoard, storage
+from seatrial import Csv, Evidence, JsonLines, LogPattern, TensorBoard, storage
 from seatrial.metrics.events import EventFile
-from seatrial.metrics.follow import Follower
 from seatrial.metrics.points import Malformed
-from seatrial.metrics.read import read_source
 from tests.metrics.event_files import event
+from tests.metrics.reading import read_source
 
 ROWS = '{"loss": 3, "é": 1}\r\n\n{"loss": 2.5}\r{"loss": NaN}\n'
 LOG = "loss: 3\rloss: information\r\nz_loss: 12.5\nloss: nan\n"
@@ -24,7 +23,7 @@ def loss(step, value, time=0):
 
 
 def following(source, folder, since=None):
-    return Follower(source, {"loss"}, output=f"{folder}/", since=since)
+    return source.follow(Evidence(f"{folder}/", since=since), {"loss"})
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def test_a_file_that_grows_by_bytes_ends_as_judging_reads_it(tmp_path, source, d
 def test_only_new_bytes_are_read_of_an_object_that_is_uploaded_again(gcs, monkeypatch):
     storage.gcs.configure("gs://followed/", lambda: {"token": "anon", "endpoint_url": gcs.url})
     fed, real = [], EventFile.feed
-    monkeypatch.setattr(EventFile, "feed", lambda self, chunk: fed.append(chunk) or real(self, chunk))
+    monkeypatch.setattr(EventFile, "feed", lambda self, url, new: fed.append(new) or real(self, url, new))
     folder, parts = gcs.bucket("followed"), [loss(1, 3) * 20, loss(2, math.nan)]
     follower = following(TensorBoard("."), f"{folder}/run")
     for count in (1, 2):

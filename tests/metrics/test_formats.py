@@ -8,10 +8,8 @@ import pytest
 
 from seatrial import Csv, Json, JsonLines, JUnit, LogPattern, Threshold
 from seatrial.cli.metrics import metrics
-from seatrial.judge.checks import check_all
-from seatrial.judge.measure import measure
-from seatrial.judge.wording import shown
-from seatrial.metrics.read import read_source
+from seatrial.spec.series import measure, shown
+from tests.metrics.reading import judge, read_source
 
 TABLE = "step,loss,tps\n10,2.5,1234.5\n20,1.5,\n30,nan,99\n"
 
@@ -132,7 +130,7 @@ def test_what_cannot_be_read_is_reported(read, kind, text, cause):
 
 @pytest.mark.parametrize(("value", "why"), [("null", "null in every row"), ("[1, 2]", "a list inside a row")])
 def test_a_check_says_why_a_field_is_no_metric(read, value, why):
-    [result] = check_all([Threshold("x", at_most=9)], [read(JsonLines, f'{{"x": {value}}}')])
+    [result] = judge([Threshold("x", at_most=9)], [read(JsonLines, f'{{"x": {value}}}')])
     assert not result.passed
     assert result.message.endswith(f"it is {why}")
 
@@ -169,7 +167,7 @@ LOOSE_CASE = '<testcase name="loose"><failure/></testcase></testsuites>'
     ],
 )
 def test_a_junit_report_fails_with_no_check(read, reports, failure):
-    results = check_all([], [read(JUnit, *reports)])
+    results = judge([], [read(JUnit, *reports)])
     assert [(result.passed, result.message) for result in results] == [(False, failure)] * bool(failure)
 
 

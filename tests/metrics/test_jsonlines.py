@@ -4,7 +4,7 @@ import pytest
 
 from seatrial import JsonLines
 from seatrial.metrics import files, points
-from seatrial.metrics.read import read_source
+from tests.metrics.reading import read_source
 
 CLEAN = '{"loss": 2.5, "step": 4.0, "run_name": "7"}\n{"loss": 1.5, "step": 5.0, "run_name": "7"}\n'
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import LogPattern
-from seatrial.metrics.logs import OVERLAP, PIECE, LogReader
-from seatrial.metrics.read import read_source
+from seatrial.metrics.logs import OVERLAP, PIECE, LogParser
+from tests.metrics.reading import read_source
 
 NAIVE = r"loss: (?P<loss>[\d.]+)"
 
@@ -137,7 +137,7 @@ def test_padding_and_grouping_never_decide_whether_a_line_is_read(
     step, value, step_style, style, layout, blank, step_group, group
 ):
     first, second, third = (re.sub(r"[\[\]|]", r"\\\g<0>", part) for part in layout.split("@"))
-    reader = LogReader(f"{first}{step_group}{second}(?P<loss>{group}){third}")
+    reader = LogParser(f"{first}{step_group}{second}(?P<loss>{group}){third}")
     line = (
         layout.replace(" ", blank).replace("@", "{}").format(format(step, step_style), format(value, style))
     )

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from seatrial import Json, JsonLines, storage
-from seatrial.metrics.read import read_source
+from tests.metrics.reading import read_source
 
 
 @pytest.fixture

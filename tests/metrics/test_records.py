@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboardX.proto.event_pb2 import Event
 
-from seatrial.metrics import records
+from seatrial.metrics import events
 from seatrial.metrics.events import EventFile
 from seatrial.metrics.points import Malformed
 from tests.metrics.event_files import SCALARS, event, record
@@ -69,9 +69,9 @@ def by_protobuf(payloads):
 
 
 def by_us(data, cuts=()):
-    file = EventFile("file")
+    file = EventFile()
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
-        file.feed(data[start:end])
+        file.feed("file", data[start:end])
     return [(tag, list(zip(p.steps, map(repr, p.values), strict=True))) for (tag, _), p in file.table.items()]
 
 
@@ -85,8 +85,8 @@ def test_it_reads_what_protobuf_reads_however_the_bytes_arrive(seed, pieces):
 
 
 def test_many_tags_are_decoded_in_batches(monkeypatch):
-    parsed, real = [], records.payload
-    monkeypatch.setattr(records, "payload", lambda *arguments: parsed.append(1) or real(*arguments))
+    parsed, real = [], events.payload
+    monkeypatch.setattr(events, "payload", lambda *arguments: parsed.append(1) or real(*arguments))
     found = by_us(b"".join(event(1 + n // 600, 1, tag=f"t{n % 600}", simple_value=n) for n in range(12_000)))
     assert found == [(f"t{t}", [(1 + s, repr(600.0 * s + t)) for s in range(20)]) for t in range(600)]
     assert len(parsed) < 1200
@@ -101,7 +101,7 @@ def test_any_damaged_byte_in_a_batch_is_reported():
 
 def test_fuzzed_records_read_the_same_in_batches_as_one_by_one(monkeypatch):
     def outcome(data, batch):
-        monkeypatch.setattr(records, "MIN_BATCH", batch)
+        monkeypatch.setattr(events, "MIN_BATCH", batch)
         try:
             return by_us(data)
         except Malformed as error:

@@ -4,10 +4,9 @@ from datetime import timedelta
 import pytest
 from pydantic import ValidationError
 
+from seatrial import JsonLines, LogPattern, TensorBoard, Threshold
 from seatrial.spec.base import gathering_problems
-from seatrial.spec.checks import Threshold
 from seatrial.spec.errors import BadInput
-from seatrial.spec.sources import JsonLines, LogPattern, TensorBoard
 from seatrial.spec.test import Test
 
 

@@ -2,9 +2,9 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
+from seatrial import LogPattern, TensorBoard
 from seatrial.spec.events import HostExit, Interrupted
 from seatrial.spec.outcome import Outcome
-from seatrial.spec.sources import LogPattern, TensorBoard
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 from tests.helpers import workload_of

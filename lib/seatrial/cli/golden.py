@@ -28,7 +28,7 @@ def golden(suite: str, test: str, /, *, date: dt.date | None = None, site: optio
         tests = {
             each.id: (plan.definition, each) for plan in make_plans(suite, chosen, {}) for each in plan.tests
         }
-    from seatrial.records.golden import record_golden
+    from seatrial.records.curves import record_golden
 
     if test not in tests:
         raise BadInput(f"{suite} has no test {test!r}; {suggest(test, tests)}")

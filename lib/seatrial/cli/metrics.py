@@ -63,10 +63,9 @@ def metrics(
     return 0
 
 
-def _choose_source(where: str, files: list[str], pattern: str | None, step: str | None) -> "Source":
+def _choose_source(where: str, files: list[str], pattern: str | None, step: str | None) -> Any:
     """Pick the reader by the files' names. A file of no known kind is tried as JSON Lines."""
-    from seatrial.metrics.locate import is_of_kind
-    from seatrial.spec.sources import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard
+    from seatrial.metrics.sources import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard
 
     if pattern is not None:
         if step:
@@ -74,15 +73,15 @@ def _choose_source(where: str, files: list[str], pattern: str | None, step: str 
         return LogPattern(pattern)
     fields = {"step": step} if step else {}
     for reader in (TensorBoard, JsonLines, Csv, Json, JUnit):
-        if any(is_of_kind(url, reader.model_fields["kind"].default) for url in files):
+        if any(map(reader.knows, files)):
             return reader(path=where, **fields)
     return JsonLines(path=where, step=step)
 
 
 def _read(path: str, pattern: str | None, step: str | None) -> "Reading":
     from seatrial import storage
-    from seatrial.metrics.locate import short_names
-    from seatrial.metrics.read import read_source
+    from seatrial.metrics.files import short_names
+    from seatrial.spec.series import Evidence
 
     where = path
     if not storage.is_url(path):
@@ -91,9 +90,9 @@ def _read(path: str, pattern: str | None, step: str | None) -> "Reading":
     try:
         if not (files := [file.url for file in storage.find(where)]):
             raise BadInput(f"there is no file at {path}; give a file or folder of metrics")
-        source = _choose_source(where, files, pattern, step)
+        source: Source = _choose_source(where, files, pattern, step)
         logs = {name: url for url, name in short_names(files).items()}
-        reading = read_source(source, output="/", logs=logs, since=None)
+        reading = source.read(Evidence("/", logs=logs))
     except BadInput:
         raise
     except (OSError, ValueError, ImportError) as error:  # fsspec's, for a bad glob or an unknown scheme

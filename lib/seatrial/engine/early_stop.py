@@ -12,12 +12,11 @@ from functools import partial
 from prefect import get_run_logger
 
 from seatrial import storage
-from seatrial.judge.wording import shown
-from seatrial.metrics.follow import Follower
+from seatrial.metrics.sources import Scan
 from seatrial.spec.events import host_of
 from seatrial.spec.masking import Masker
 from seatrial.spec.outcome import Divergence
-from seatrial.spec.regression import NoRegression
+from seatrial.spec.series import Evidence, shown
 from seatrial.spec.sources import Source
 from seatrial.spec.text import one_line
 from seatrial.spec.workload import Workload
@@ -82,9 +81,9 @@ class EarlyStop:
     async def _watch(self, source: Source) -> None:
         workload, loop = self._workload, asyncio.get_running_loop()
         metrics = {check.metric for check in workload.test.metric_checks}
-        follower = Follower(
-            source, metrics, output=workload.output, since=workload.created_at, open_log=GrowingFile
-        )
+        evidence = Evidence(workload.output, since=workload.created_at, open_log=GrowingFile)
+        if not (scan := source.follow(evidence, metrics)):
+            return
         path = source.path
         remote = path and any(map(storage.is_url, (path, workload.output)))
         pause, seen, rest = REMOTE_SECONDS if remote else LOCAL_SECONDS, 0, 0.0
@@ -97,7 +96,7 @@ class EarlyStop:
                         host: self._stored[log] for host, log in self._logs.items() if log in self._stored
                     }
                     # The context says whose credentials to read with.
-                    read = partial(copy_context().run, self._read, source, follower, logs)
+                    read = partial(copy_context().run, self._read, source, scan, logs)
                     try:
                         found, rest = await loop.run_in_executor(_THREADS, read)
                         self.found, seen = self.found or found, flushes
@@ -107,19 +106,16 @@ class EarlyStop:
             why = one_line(self._masker.text(str(error)))
             get_run_logger().warning("No early stop from one source of metrics: %s", why)
         finally:
-            follower.closed = True
+            scan.closed = True
 
-    def _read(
-        self, source: Source, follower: Follower, logs: Mapping[str, str]
-    ) -> tuple[Divergence | None, float]:
+    def _read(self, source: Source, scan: Scan, logs: Mapping[str, str]) -> tuple[Divergence | None, float]:
         """Read what is new. Return a value that is not finite, if any, and the seconds to rest."""
         began = time.thread_time()
-        if not follower.advance(logs):
+        if not scan.advance(logs):
             return None, min(REST * (time.thread_time() - began), MAX_SECONDS)
         for check in self._workload.test.metric_checks:
-            skip_first = (source if isinstance(check, NoRegression) else check).skip_first
-            for series in follower.series(check.metric, skip_first):
-                if (index := series.first_not_finite()) is not None and series.is_picked_by(check):
+            for series in check.among(scan.series(check.metric, check.warm_up(source))):
+                if (index := series.first_not_finite()) is not None:
                     label, step = self._masker.text(series.label), int(series.steps[index])
                     return Divergence(series=label, value=shown(series.values[index]), step=step), 0
         return None, 0

@@ -11,22 +11,18 @@ from pydantic import BaseModel
 
 from seatrial.engine.results import in_slow_thread
 from seatrial.engine.run import Run
-from seatrial.judge.checks import References, check_all
-from seatrial.judge.measure import measure
-from seatrial.judge.own_checks import Evidence, check_function, check_log
+from seatrial.judge.checks import check_all
+from seatrial.judge.own_checks import check_function
 from seatrial.judge.verdict import decide
-from seatrial.metrics.read import read_source
+from seatrial.records.curves import reference_curves, save_curves
 from seatrial.records.logs import UnmaskedLogs, last_lines, lines, read_log, sibling
-from seatrial.records.references import reference_curves, save_curves
 from seatrial.records.run_record import Entry
-from seatrial.spec.checks import Golden, LogContains, SameAs
 from seatrial.spec.errors import InfraError
 from seatrial.spec.functions import Function
 from seatrial.spec.masking import Masker
 from seatrial.spec.outcome import Outcome
-from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import CheckResult, Result
-from seatrial.spec.series import Reading
+from seatrial.spec.series import Evidence, Reading, measure
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, examine
@@ -36,33 +32,36 @@ from seatrial.triage.root_cause import TIMED_OUT
 
 async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
     """Return the result of an attempt."""
-    workload, test, references = entry.workload, entry.workload.test, References(past=None)
+    workload, test, past = entry.workload, entry.workload.test, None
     if any(isinstance(check, Function) and not check.call for check in test.checks):
         # The record holds no code, so an attempt that another process began gets the suite's present checks.
         test = test.model_copy(update={"checks": run.tests[test.id].checks})
         workload = workload.model_copy(update={"test": test})
-    own = [check for check in test.checks if isinstance(check, LogContains | Function)]
+    own = [check for check in test.checks if check not in test.metric_checks]
     if outcome.succeeded and test.is_judged_by_logs and outcome.log_trouble:
         headline = f"it exited 0, but its metrics cannot be trusted: {outcome.log_trouble}"
         return run.results.of_attempt(workload, "error", headline, cause="config", blame="unclear")
-    if any(isinstance(check, NoRegression) for check in test.checks):
+    if any(check.uses_history for check in test.metric_checks):
         try:
-            references.past = await in_slow_thread(run.baselines.past, test)
+            past = await in_slow_thread(run.baselines.past, test)
         except (InfraError, OSError) as error:
             if outcome.succeeded:  # otherwise the verdict does not depend on the history
                 why = f"it ran, but its history cannot be read: {error}; Retry judges it again"
                 raise InfraError(why, error.cause if isinstance(error, InfraError) else "network") from error
-    for check in test.checks:
-        if isinstance(check, Golden | SameAs):
-            references.curves[check.reference] = await reference_curves(run.record, workload, check)
+    references = {
+        name: await reference_curves(run.record, workload, check)
+        for check in test.metric_checks
+        if (name := check.golden_file or check.other_test)
+    }
     readings = await in_slow_thread(_read_sources, workload, outcome, run.masker, bool(entry.interrupts))
-    checks = await in_slow_thread(check_all, test.metric_checks, readings, references) if readings else []
-    evidence = Evidence(workload.output, readings, outcome.hosts, partial(_lines_of, outcome, run.masker))
+    read_log = partial(_lines_of, outcome, run.masker)
+    evidence = Evidence(workload.output, outcome.hosts, readings, past, references, read_log=read_log)
+    checks = await in_slow_thread(check_all, test.metric_checks, evidence) if readings else []
     for each in own if outcome.succeeded else ():
         if isinstance(each, Function):
             checks.append(await check_function(each, evidence, test.function_timeout))
         else:
-            checks.append(await in_slow_thread(check_log, each, evidence))
+            checks.append(await in_slow_thread(each.judge, evidence))
     result = await in_slow_thread(_judge, run, workload, outcome, readings, checks)
     changes: dict[str, Any] = {"revision": entry.revision, "flaky": entry.has_failed and result.passed}
     if entry.interrupts and result.verdict == "error" and result.exit_code:
@@ -178,12 +177,8 @@ def _read_sources(workload: Workload, outcome: Outcome, masker: Masker, interrup
         return UnmaskedLogs(starts[url] if interrupted and outcome.succeeded else [url], masker)
 
     try:
-        return [
-            read_source(
-                source, output=workload.output, logs=logs, since=workload.created_at, open_log=open_log
-            )
-            for source in workload.sources
-        ]
+        evidence = Evidence(workload.output, since=workload.created_at, logs=logs, open_log=open_log)
+        return [source.read(evidence) for source in workload.sources]
     except OSError as error:
         if not outcome.succeeded:
             return []  # the verdict does not depend on them

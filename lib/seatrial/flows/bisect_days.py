@@ -11,7 +11,6 @@ from seatrial.engine.run import Run
 from seatrial.flows.test import run_test
 from seatrial.plan.bisect import is_judged
 from seatrial.records import paths
-from seatrial.spec.checks import SameAs
 from seatrial.spec.names import distinct_slug, fingerprint
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
@@ -59,10 +58,7 @@ def _for_day(day: dt.date, test: Test) -> Test:
     def named(id: str) -> str:
         return f"{id if len(id) < 180 else distinct_slug(id, 180)}@{day}"  # an id has up to 200 characters
 
-    checks = [
-        check.model_copy(update={"test": named(check.test)}) if isinstance(check, SameAs) else check
-        for check in test.checks
-    ]
+    checks = [check.following(named) for check in test.checks]
     needs = tuple(map(named, test.needs))
     changes = {"explicit_id": named(test.id), "needs": needs, "after": (), "checks": tuple(checks)}
     return test.model_copy(update=changes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
-from seatrial.judge.baseline import BASELINE_NIGHTS
+from seatrial.judge.regression import BASELINE_NIGHTS
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result
 from seatrial.spec.text import shortened

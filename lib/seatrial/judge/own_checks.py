@@ -5,66 +5,62 @@ import inspect
 import re
 import threading
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from datetime import timedelta
-from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from seatrial.judge.verdict import format_duration
-from seatrial.spec.checks import LogContains
+from seatrial.spec.base import Regex, positional
+from seatrial.spec.checks import BaseCheck
 from seatrial.spec.errors import InfraError
 from seatrial.spec.functions import Function
 from seatrial.spec.result import CheckResult
-from seatrial.spec.series import Reading
+from seatrial.spec.series import Evidence
 from seatrial.spec.text import one_line
 
 
-class Evidence:
-    """What a function in a test's `checks` is given: the output folder, the metrics and the logs."""
+class LogContains(BaseCheck):
+    """A line of the log matches a regular expression, or with `absent` no line does."""
 
-    def __init__(
-        self, output: str, readings: Sequence[Reading], hosts: int, read_log: Callable[[int], Iterator[str]]
-    ) -> None:
-        self.output, self.hosts = output, hosts
-        self._readings, self._read_log = readings, read_log
+    kind: Literal["log_contains"] = "log_contains"
+    regex: Regex = Field(min_length=1)
+    absent: bool = False
+    hosts: Literal["any", "all"] = "any"
 
-    @cached_property
-    def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """The steps and values of each metric. A series with dimensions is also there under its own label."""
-        points: dict[str, list[tuple[int, float]]] = defaultdict(list)
-        for series in (series for reading in self._readings for series in reading.series):
-            for name in {series.metric, series.label}:
-                points[name] += zip(series.steps.tolist(), series.values.tolist(), strict=True)
-        return dict(points)
+    _placeholders: ClassVar[dict[str, Any]] = {"regex": "."}
+    __init__ = positional("regex")
 
-    def log(self, host: int = 0) -> Iterator[str]:
-        """Yield a host's lines without their ends, from all its starts in order."""
-        if host not in range(self.hosts):
-            raise IndexError(f"there is no host {host}; the hosts are 0 to {self.hosts - 1}")
-        return self._read_log(host)
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if self.absent and self.hosts == "all":
+            raise ValueError("absent=True already means that no host prints it; leave out hosts=")
+        return self
+
+    def judge(self, evidence: Evidence) -> CheckResult:
+        search, wanted = re.compile(self.regex).search, f"matches {self.regex}"
+
+        def result(passed: bool, message: str) -> CheckResult:
+            return CheckResult(metric="log", passed=passed, message=one_line(message))
+
+        for host in range(evidence.hosts):
+            line = next(filter(search, evidence.log(host)), None)
+            if line is not None and self.absent:
+                return result(False, f"no line may match {self.regex}, and host {host} printed: {line}")
+            if line is not None and self.hosts == "any":
+                return result(True, f"a line of host {host} {wanted}")
+            if line is None and self.hosts == "all":
+                return result(False, f"no line of host {host} {wanted}")
+        if self.hosts == "all":
+            return result(True, f"a line of every host {wanted}")
+        return result(self.absent, f"no line of the log {wanted}")
 
 
-def check_log(check: LogContains, evidence: Evidence) -> CheckResult:
-    search, wanted = re.compile(check.regex).search, f"matches {check.regex}"
-
-    def result(passed: bool, message: str) -> CheckResult:
-        return CheckResult(metric="log", passed=passed, message=one_line(message))
-
-    for host in range(evidence.hosts):
-        line = next(filter(search, evidence.log(host)), None)
-        if line is not None and check.absent:
-            return result(False, f"no line may match {check.regex}, and host {host} printed: {line}")
-        if line is not None and check.hosts == "any":
-            return result(True, f"a line of host {host} {wanted}")
-        if line is None and check.hosts == "all":
-            return result(False, f"no line of host {host} {wanted}")
-    if check.hosts == "all":
-        return result(True, f"a line of every host {wanted}")
-    return result(check.absent, f"no line of the log {wanted}")
+class CheckFunction(Function, BaseCheck):
+    """A function of the user's in a test's `checks`."""
 
 
 async def check_function(check: Function, evidence: Evidence, limit: timedelta) -> CheckResult:

@@ -1,19 +1,185 @@
-"""Apply a `NoRegression` check: match tonight's series with earlier nights', and word the result."""
+"""`NoRegression`: match tonight's series with earlier nights', and say which nights are slow and which fail.
+
+A `Baseline` replays the nights in order. Slow nights never join it or its noise, so it cannot learn from them.
+"""
 
 import datetime as dt
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import Annotated, Any, ClassVar, Literal
 
-from seatrial.judge.baseline import MIN_NIGHTS, Baseline, Judgement
-from seatrial.judge.wording import none_picked, result_for, shown, suggest_metric, with_tally
-from seatrial.spec.errors import suggest
-from seatrial.spec.regression import NoRegression
+from pydantic import Field, field_validator
+
+from seatrial.judge.checks import none_picked, suggest_metric, with_tally
+from seatrial.spec.base import Listed, positional
+from seatrial.spec.checks import Check, result_for
+from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import CheckResult, Measurement, Result
+from seatrial.spec.series import Evidence, measure, shown
+from seatrial.spec.sources import Source
 
+MIN_NIGHTS = 10  # in the baseline, before a night can be called slow
+GROSS_NIGHTS = 3  # in the baseline, before a gross loss fails
+GROSS = 0.55  # a gross loss leaves less than this share of the baseline's speed
+BASELINE_NIGHTS = 40
+GAIN_NIGHTS = 7  # better nights in a row that become the baseline
+HELD_NIGHTS = 90  # for which the baseline does not follow a creep down
 _BEST_FIRST = ("passed", "not_judged", "suspect", "failed")
 
 Key = tuple[str | None, ...]  # the values of the dimensions that identify a series across nights
+
+
+class NoRegression(Check):
+    """A metric's recorded value is no worse than on the test's earlier nights."""
+
+    kind: Literal["no_regression"] = "no_regression"
+    better: Literal["higher", "lower"]
+    tolerance: float = Field(default=0.05, ge=0)  # a share of the baseline that never fails
+    nights: int = Field(default=3, ge=1, le=10)  # slow nights in a row that fail
+    by: Annotated[tuple[str, ...], Listed] | None = None  # the dimensions that last across nights
+    where: dict[str, str] = Field(default_factory=dict)  # only series with these dimensions
+
+    uses_history = True
+    __init__ = positional("metric")
+    _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "better": "higher"}
+
+    @property
+    def of_nights(self) -> tuple[int, int]:
+        """The N and M for which N slow nights among the latest M fail, even if they are not in a row."""
+        return self.nights + 1, 2 * (self.nights + 2)
+
+    @field_validator("tolerance")
+    @classmethod
+    def _is_a_share(cls, tolerance: float) -> float:
+        if tolerance >= 1:
+            raise ValueError("must be a share under 1; write 0.05 for 5%")
+        return tolerance
+
+    def warm_up(self, *sources: Source) -> int:
+        return max((source.skip_first for source in sources), default=0)
+
+    def judge(self, evidence: Evidence) -> CheckResult:
+        for reading in evidence.readings:
+            for whole in self.among(reading.series):
+                series = whole.without_first(reading.source.skip_first)
+                if (index := series.first_not_finite()) is not None:  # the one recorded number may hide it
+                    value = float(series.values[index])
+                    found = f"{series.label} is {shown(value)} at step {series.steps[index]}"
+                    return result_for(self.metric, False, f"{found}; it must be finite", value)
+        return check_regression(self, measure(evidence.readings), evidence.past)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    state: Literal["passed", "suspect", "failed", "not_judged"]
+    nights: int  # in the baseline
+    baseline: float = math.nan
+    limit: float = math.nan
+    is_gross: bool = False
+
+
+class Baseline:
+    """A series' baseline, which judges its next night. Inside, values are signed so that higher is better."""
+
+    def __init__(self, check: NoRegression) -> None:
+        self._check = check
+        self._sign = 1 if check.better == "higher" else -1
+        self._levels: list[list[float]] = [[]]  # the good nights, split wherever the level moved
+        self._medians: deque[float] = deque(maxlen=HELD_NIGHTS)  # of the present level, night by night
+        self._recent: deque[str] = deque(maxlen=check.of_nights[1] - 1)  # the states of the last nights
+        self._gains = 0
+
+    def judge(self, value: float) -> Judgement:
+        count = min(sum(map(len, self._levels)), BASELINE_NIGHTS)
+        if not math.isfinite(value):
+            return Judgement("failed", count)
+        if count < GROSS_NIGHTS:
+            return Judgement("not_judged", count)
+        value *= self._sign
+        level = max([median(self._levels[-1][-BASELINE_NIGHTS:]), *self._medians])
+        deviation, noise = self._noise(level)
+        margin = max(noise, (self._check.tolerance + 1e-12) * abs(level))
+        gross = (1 - GROSS if self._sign > 0 else 1 / GROSS - 1) * abs(level)
+        gross = max(gross, margin, 6 * deviation if count < MIN_NIGHTS else 2 * noise)
+        found: dict[str, Any] = {"baseline": self._sign * level, "limit": self._sign * (level - margin)}
+        if level and value < level - gross:  # no loss is a share of 0
+            return Judgement("failed", count, is_gross=True, **found)
+        if count < MIN_NIGHTS:
+            return Judgement("not_judged", count, **found)
+        if value >= level - margin:
+            return Judgement("passed", count, **found)
+        slow = [*(state in ("suspect", "failed") for state in self._recent), True]
+        in_a_row = len(slow) >= self._check.nights and all(slow[-self._check.nights :])
+        return Judgement(
+            "failed" if in_a_row or sum(slow) >= self._check.of_nights[0] else "suspect", count, **found
+        )
+
+    def add(self, value: float, trusted: bool = True) -> Judgement:
+        """Judge the next night, and learn from it if it is `trusted` and not slow."""
+        judged = self.judge(value)
+        gain, margin = self._sign * (value - judged.baseline), abs(judged.baseline - judged.limit)
+        # A slow spell has lucky nights just inside the limit, which would widen the noise until it passed.
+        is_lucky = self._recent.count("failed") > len(self._recent) / 2 and gain < -margin / 2
+        self._recent.append(judged.state)
+        is_good = trusted and judged.state in ("passed", "not_judged") and not is_lucky
+        self._gains = self._gains + 1 if is_good and gain > margin else 0
+        if is_good:
+            level = self._levels[-1]
+            level.append(self._sign * value)
+            if self._gains == GAIN_NIGHTS:
+                self._levels[-1] = level[:-GAIN_NIGHTS]
+                self._start_level(level[-GAIN_NIGHTS:])
+            elif len(level) >= BASELINE_NIGHTS // 2:
+                self._medians.append(median(level[-BASELINE_NIGHTS:]))
+        return judged
+
+    def accept(self, value: float, is_first: bool) -> None:
+        """Add a night that a person accepted. The first of them starts a new level."""
+        if is_first:
+            self._start_level([])
+        self._levels[-1].append(self._sign * value)
+        self._recent.clear()
+
+    def _start_level(self, values: list[float]) -> None:
+        self._levels = [*filter(None, self._levels[-BASELINE_NIGHTS:]), values]
+        self._medians.clear()
+        self._gains = 0
+
+    def _noise(self, level: float) -> tuple[float, float]:
+        """Return the noise's standard deviation, and how far under the level noise alone may reach."""
+        residuals: list[float] = []
+        for values in reversed(self._levels):  # a new level borrows the noise of those before it
+            if room := BASELINE_NIGHTS - len(residuals):
+                middle = median(values[-room:])
+                scale = level / middle if level * middle > 0 else 1
+                residuals += [(value - middle) * scale for value in values[-room:]]
+        # A creep spreads the values, but hardly widens the moves from one night to the next.
+        moves = 1.048 * median(abs(after - before) for before, after in pairwise(residuals))
+        deviation = min(1.4826 * median(map(abs, residuals)), 1.3 * moves)
+        # The second term allows for a slower machine that takes a share of the runs.
+        margin = max(3.5 * deviation, 1.5 * deviation - sorted(residuals)[len(residuals) // 12])
+        # A coarsely rounded metric has no deviation, but moves by the same step both up and down.
+        steps = set() if deviation else {float(f"{residual:.6g}") for residual in residuals}
+        step = min((each for each in steps if each > 0 and -each in steps), default=0)
+        # The margin is wider while the baseline is short.
+        return deviation, max(margin, step) * (1 + 4 / max(len(residuals), MIN_NIGHTS))
+
+
+def find_regressions(values: Iterable[float | None], better: str, **fields: Any) -> list[int]:
+    """Return the indexes of the nights that `NoRegression` would fail, judging each by those before it.
+
+    `fields` are the check's, such as `tolerance`. NaN, None and infinities fail, as in the check.
+    """
+    baseline = Baseline(NoRegression("values", better=better, **fields))
+    try:
+        numbers = [math.nan if value is None else float(value) for value in values]
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadInput(f"find_regressions takes a flat list of numbers: {error}") from None
+    return [night for night, value in enumerate(numbers) if baseline.add(value).state == "failed"]
 
 
 class AcceptedNight(Result):
@@ -39,10 +205,10 @@ def check_regression(
     """Return the result of the worst series. `past` is one result a night, oldest first, or None if unread."""
     picked = _pick(check, tonight)
     if problem := _problem(check, tonight, picked):
-        return result_for(check, False, problem)
+        return result_for(check.metric, False, problem)
     if past is None:
         message = f"{picked[0].label} is {shown(picked[0].value)}; not judged, as the history cannot be read"
-        return result_for(check, True, message, picked[0].value, judged=False)
+        return result_for(check.metric, True, message, picked[0].value, judged=False)
     # Dimensions that only earlier nights have are ignored, as xlml adds its own.
     names = sorted({name for m in picked for name in m.dimensions}) if check.by is None else check.by
     past = [night for night in past if ran_to_the_end(night)]
@@ -51,13 +217,12 @@ def check_regression(
     results = [(_severity(series, each), _describe(check, series, each)) for series, each in judged]
     _, worst = max(results, key=lambda pair: pair[0])
     if worst.passed and (change := _changed_series(check, names, picked, past)):
-        return result_for(check, False, change, worst.value)
+        return result_for(check.metric, False, change, worst.value)
     return worst.model_copy(update={"message": with_tally(worst, [result for _, result in results])})
 
 
 def _pick(check: NoRegression, measurements: Sequence[Measurement]) -> list[Measurement]:
-    where = check.where.items()
-    return [m for m in measurements if m.metric == check.metric and where <= m.dimensions.items()]
+    return [m for m in measurements if check.picks(m.metric, m.dimensions)]
 
 
 def _problem(check: NoRegression, tonight: Sequence[Measurement], picked: list[Measurement]) -> str | None:
@@ -146,10 +311,10 @@ def _severity(series: Measurement, judged: Judgement) -> tuple[int, float]:
 def _describe(check: NoRegression, series: Measurement, judged: Judgement) -> CheckResult:
     value, baseline, limit = series.value, judged.baseline, judged.limit
     if not math.isfinite(value):
-        return result_for(check, False, f"{series.label} is {shown(value)}; it must be finite", value)
+        return result_for(check.metric, False, f"{series.label} is {shown(value)}; it must be finite", value)
     if judged.state == "not_judged":
         short = f"not judged, as its history is too short ({judged.nights} of {MIN_NIGHTS} nights)"
-        return result_for(check, True, f"{series.label} is {value:.6g}; {short}", value, judged=False)
+        return result_for(check.metric, True, f"{series.label} is {value:.6g}; {short}", value, judged=False)
     digits = next((n for n in range(6, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 6)
     bound = "at least" if check.better == "higher" else "at most"
     wanted, drawn = (
@@ -159,7 +324,7 @@ def _describe(check: NoRegression, series: Measurement, judged: Judgement) -> Ch
     change = f", {(value - baseline) / abs(baseline):+.1%} on" if baseline else " against"
     message = f"{series.label} is {value:.{digits}g}{change} its baseline of {baseline:.6g}"
     if judged.state == "passed":
-        return result_for(check, True, f"{message}, and within the limit ({wanted})", value, **drawn)
+        return result_for(check.metric, True, f"{message}, and within the limit ({wanted})", value, **drawn)
     if suspect := judged.state == "suspect":
         slow, among = check.of_nights
         message += (
@@ -168,4 +333,4 @@ def _describe(check: NoRegression, series: Measurement, judged: Judgement) -> Ch
     else:
         message += "; so large a loss fails at once" if judged.is_gross else f"; it must be {wanted}"
         message += "; if this level is meant, run `seatrial accept`"
-    return result_for(check, suspect, message, value, regressed=series.label, suspect=suspect, **drawn)
+    return result_for(check.metric, suspect, message, value, regressed=series.label, suspect=suspect, **drawn)

@@ -3,13 +3,16 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from seatrial.metrics.files import TEXT_BYTES, LineSplitter, Tail
-from seatrial.metrics.points import Malformed, Table, quote
+from seatrial import storage
+from seatrial.metrics.files import TEXT_BYTES, LineSplitter, Parser, Tail
+from seatrial.metrics.points import Malformed, PointTable, quote
 from seatrial.metrics.rows import NAMING_KEYS, Rows, require_step, to_label, to_number
 
+# Lightning rewrites its table when a column is added, so a table is read whole each time, up to this size.
+MAX_CSV_BYTES = 4 << 20
 _ALWAYS_TEXT = NAMING_KEYS - {"metric"}
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(["null", "none", "na", "n/a", "#n/a", "<na>", "-"])
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
@@ -20,7 +23,17 @@ _WITH_MARK = {
 }
 
 
-def read_csv(url: str, step: str | None, *, growing: bool = False) -> tuple[Table, dict[str, str]]:
+class CsvParser(Parser):
+    def __init__(self, step: str | None) -> None:
+        super().__init__()
+        self._step = step
+
+    def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
+        if final or storage.size(url) <= MAX_CSV_BYTES:
+            self.table, self.skipped = _read(url, self._step, not final)
+
+
+def _read(url: str, step: str | None, growing: bool) -> tuple[PointTable, dict[str, str]]:
     """Return a table's series, and why each other column is not a metric.
 
     `growing` leaves out a last line that has not ended, and takes no empty cell for a `null`.

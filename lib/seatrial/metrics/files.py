@@ -1,28 +1,50 @@
-"""Read the bytes and text of a metrics file, whole or while it grows."""
+"""Find the files of a source, and read their bytes and text, whole or while they grow. These calls block."""
 
 import codecs
+import glob
 import gzip
 import io
+import posixpath
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Protocol
+from datetime import datetime, timedelta
 
 from seatrial import storage
-from seatrial.metrics.points import Malformed
+from seatrial.metrics.points import Malformed, PointTable
 
 CHUNK_BYTES = 4 << 20
 TEXT_BYTES = 64 << 10  # decoded and split, text takes many times as much memory
 MAX_DOCUMENT_BYTES = 256 << 20
 MAX_LINE = 4 << 20
 _MARK_BYTES = 256
+# The kernel stamps files from a clock that lags by up to one tick, which is 10 ms at most.
+CLOCK_LAG = timedelta(milliseconds=20)
 
 
-class Stream(Protocol):
-    """A file or a stored log that may still be growing."""
+class Parser:
+    """Reads what one writer wrote. A format that is streamed has `feed`, and any other its own `read`."""
 
-    def chunks(self, size: int) -> Iterator[bytes]:
-        """Yield the bytes that no earlier call yielded. After an OSError, this can be called again."""
+    chunk_bytes = TEXT_BYTES
+
+    def __init__(self) -> None:
+        self.table = PointTable()
+        self.skipped: dict[str, str] = {}  # why each other field is not a metric
+
+    def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
+        """Take what is new in a file. `final` says that it will grow no more."""
+        for chunk in chunks:
+            self.feed(url, chunk)
+        if final:
+            self.feed(url, b"", final=True)
+
+    def feed(self, url: str, chunk: bytes, final: bool = False) -> None:
+        """Take a file's next bytes, which may end anywhere."""
+        raise NotImplementedError
+
+    def finish(self) -> PointTable:
+        """Return the values so far."""
+        return self.table
 
 
 class Tail:
@@ -103,3 +125,49 @@ class LineSplitter:
             if len(line) > MAX_LINE:
                 raise Malformed(f"{self._url}, line {number}: it is over {MAX_LINE:,} characters; split it")
         return numbered
+
+
+def find_files(
+    path: str, output: str, since: datetime | None, takes: Callable[[str, str], bool], absent: str
+) -> tuple[str, list[storage.File]]:
+    """Return where a path looks, in words, and the files written since that time that a source `takes`."""
+    looked_in, pattern = _locate(path, output)
+    found = {file.url: file for file in storage.find(pattern)}
+    if posixpath.splitext(pattern)[1][1:].isalnum():
+        found |= {file.url: file for file in storage.find(f"{pattern}.gz")}
+    files = [found[url] for url in sorted(found) if url != f"{output}result.json" and takes(url, pattern)]
+    fresh = {file.url: file for file in files if not _is_stale(file, since)}
+    if stale := len(files) - len(fresh):
+        looked_in += f" (ignored {stale} file{'s' * (stale > 1)} last written before this attempt began)"
+    elif not files:
+        looked_in += f" ({absent})"
+    # `gzip --keep` leaves two copies.
+    return looked_in, [file for url, file in fresh.items() if not (url.endswith(".gz") and url[:-3] in fresh)]
+
+
+def _locate(path: str, output: str) -> tuple[str, str]:
+    """Return where to look, in words and as a glob."""
+    folder = f"{output.rstrip('/')}/"
+    if f"{path}/".startswith(folder):
+        path = path[len(folder) :].lstrip("/")
+    elif storage.is_url(path) or path.startswith("/"):
+        return path, path
+    path = posixpath.normpath(path)
+    while f"{path}/".startswith("../"):
+        folder, path = f"{posixpath.dirname(folder[:-1])}/", path[3:] or "."
+    path = "" if path == "." else path
+    return folder + path, glob.escape(folder) + path
+
+
+def _is_stale(file: storage.File, since: datetime | None) -> bool:
+    if since is None:
+        return False
+    earliest = since - CLOCK_LAG
+    # Some file systems keep whole seconds.
+    return file.modified < (earliest if file.modified.microsecond else earliest.replace(microsecond=0))
+
+
+def short_names(paths: Collection[str]) -> dict[str, str]:
+    """Return each path without the folders that all share, whose names change every night."""
+    shared = len(posixpath.commonprefix([path.split("/") for path in paths]))
+    return {path: "/".join(path.split("/")[shared:]) or "." for path in paths}

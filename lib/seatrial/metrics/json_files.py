@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from seatrial.metrics.files import TEXT_BYTES, Decoder, LineSplitter, read_document
-from seatrial.metrics.points import Dimensions, Malformed, Table, merge, quote
+from seatrial.metrics.files import TEXT_BYTES, Decoder, LineSplitter, Parser, read_document
+from seatrial.metrics.points import Dimensions, Malformed, PointTable, merge, quote
 from seatrial.metrics.rows import Rows, pop_key, require_step, to_label, to_number
 
 _TOO_DEEP = "it is nested too deeply, or holds a number of thousands of digits"
@@ -30,7 +31,7 @@ def _flatten(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return _unique(pairs)
 
 
-class JsonLinesReader:
+class JsonLinesParser(Parser):
     """Reads one writer's JSON Lines: flat or nested rows, or xlml's `metrics` and `dimensions`."""
 
     def __init__(self, step: str | None) -> None:
@@ -51,7 +52,7 @@ class JsonLinesReader:
         if final:
             require_step(self._step, url, [self._rows])
 
-    def finish(self) -> Table:
+    def finish(self) -> PointTable:
         return self._rows.finish()
 
 
@@ -91,7 +92,17 @@ def _dimensions(given: dict[str, Any]) -> Dimensions:
     return tuple(sorted((to_label(name), to_label(value)) for name, value in given.items()))
 
 
-def read_json(url: str, step: str | None) -> tuple[Table, dict[str, str]]:
+class JsonParser(Parser):
+    def __init__(self, step: str | None) -> None:
+        super().__init__()
+        self._step = step
+
+    def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
+        if final:  # a document is whole only at the end
+            self.table, self.skipped = _read(url, self._step)
+
+
+def _read(url: str, step: str | None) -> tuple[PointTable, dict[str, str]]:
     """Return a document's series, and why each other field is not a metric."""
     data = read_document(url)
     lists: dict[str, Rows] = defaultdict(lambda: Rows(step))
@@ -112,8 +123,8 @@ def read_json(url: str, step: str | None) -> tuple[Table, dict[str, str]]:
     return merge(tables, "list"), {name: why for rows in lists.values() for name, why in rows.skipped.items()}
 
 
-def _read_as_lines(url: str, data: bytes, step: str | None) -> tuple[Table, dict[str, str]]:
-    reader = JsonLinesReader(step)
+def _read_as_lines(url: str, data: bytes, step: str | None) -> tuple[PointTable, dict[str, str]]:
+    reader = JsonLinesParser(step)
     for start in range(0, len(data), TEXT_BYTES):
         reader.feed(url, data[start : start + TEXT_BYTES], final=start + TEXT_BYTES >= len(data))
     return reader.finish(), reader.skipped

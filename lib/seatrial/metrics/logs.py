@@ -9,9 +9,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from seatrial.metrics.files import Decoder
+from seatrial.metrics.files import Decoder, Parser
 from seatrial.metrics.patterns import DIGITS, GROUPING, NOT_FINITE, widen
-from seatrial.metrics.points import Dimensions, Malformed, Table, as_step, quote
+from seatrial.metrics.points import Dimensions, Malformed, PointTable, as_step, quote
 
 # A longer line is searched in overlapping pieces.
 PIECE = 16_384
@@ -37,21 +37,19 @@ _PUNCTUATION = " \t.,;:|%()[]{}'\""
 Match = re.Match[str]
 
 
-class LogReader:
+class LogParser(Parser):
     """Reads what one log printed. It takes bytes, and knows nothing of where they are stored."""
 
     def __init__(self, regex: str) -> None:
+        super().__init__()
         self._pattern = widen(regex)
         self._takes_magnitude = bool(re.search(r"\)[(?:\[|]*[kKM]", regex))
         self._decoder = Decoder()
         self._line = 1  # the number of the line that has not ended
         self._held = ""  # what is kept of that line
         self._searched = 0  # how much of `_held` needs no more search
-        self.table = Table()
-        self.skipped: dict[str, str] = {}
 
     def feed(self, url: str, chunk: bytes, final: bool = False) -> None:
-        """Take the log's next bytes, which may end anywhere. `url` is only for messages."""
         text = _as_displayed(self._held + self._decoder.decode(chunk, final))
         *lines, self._held = (f"{text}\n" if final else text).split("\n")
         lines = list(map(str.rstrip, lines))
@@ -66,7 +64,7 @@ class LogReader:
         except Malformed as error:
             raise Malformed(f"{url}, line {self._line}: {error}") from None
 
-    def finish(self) -> Table:
+    def finish(self) -> PointTable:
         return self.table.without_needless(["prefix"])
 
     def _search(self, line: str, stop: int) -> Iterator[Match]:

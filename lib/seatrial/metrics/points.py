@@ -26,7 +26,7 @@ class Points:
     step_key: str | None = None
 
 
-class Table(dict[Key, Points]):
+class PointTable(dict[Key, Points]):
     """The values that one process or file wrote, by metric and dimensions."""
 
     def add(self, metric: str, step: int | None, value: float, dimensions: Dimensions = ()) -> None:
@@ -35,14 +35,14 @@ class Table(dict[Key, Points]):
         points.steps.append(len(points.steps) if step is None else step)
         points.values.append(value)
 
-    def without_needless(self, optional: Iterable[str]) -> "Table":
+    def without_needless(self, optional: Iterable[str]) -> "PointTable":
         """Drop each optional dimension, in the order given, from the metrics that are distinct without it."""
         keys = list(self)
         for name in optional:
             shorter = [(metric, tuple(pair for pair in pairs if pair[0] != name)) for metric, pairs in keys]
             needed = {metric for (metric, _), count in Counter(shorter).items() if count > 1}
             keys = [key if key[0] in needed else short for key, short in zip(keys, shorter, strict=True)]
-        return Table(zip(keys, self.values(), strict=True))
+        return PointTable(zip(keys, self.values(), strict=True))
 
     def __missing__(self, key: Key) -> Points:
         if len(self) >= MAX_SERIES:
@@ -62,10 +62,10 @@ def quote(text: object) -> str:
     return shown if len(shown) <= 60 else f"{shown[:59]}…"
 
 
-def merge(writers: Mapping[str, Table], dimension: str) -> Table:
+def merge(writers: Mapping[str, PointTable], dimension: str) -> PointTable:
     """Join the tables of several writers. A series that several wrote gets `dimension` to tell them apart."""
     written = Counter(key for table in writers.values() for key in table)
-    merged = Table()
+    merged = PointTable()
     for writer, table in writers.items():
         for (metric, pairs), points in table.items():
             name = f"_{dimension}" if dimension in dict(pairs) else dimension
@@ -73,7 +73,7 @@ def merge(writers: Mapping[str, Table], dimension: str) -> Table:
     return merged
 
 
-def series_of(writers: Mapping[str, Table], dimension: str) -> list[Series]:
+def series_of(writers: Mapping[str, PointTable], dimension: str) -> list[Series]:
     """Return the writers' series, less each metric that is `null` everywhere.
 
     Writers' values are never mixed, or a good one could hide a bad one.

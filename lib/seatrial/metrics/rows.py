@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.metrics.points import Dimensions, Malformed, Points, Table, as_step, quote
+from seatrial.metrics.points import Dimensions, Malformed, Points, PointTable, as_step, quote
 from seatrial.spec.errors import suggest
 from seatrial.spec.series import NULL
 
@@ -69,7 +69,7 @@ class Rows:
     """The rows of one writer. `step` names the key that holds the step."""
 
     def __init__(self, step: str | None = None) -> None:
-        self.table = Table()  # until `finish`, a point's step is the number of its row
+        self.table = PointTable()  # until `finish`, a point's step is the number of its row
         self.skipped: dict[str, str] = {}  # why each other field is not a metric
         self.optional: dict[str, None] = {}  # dimensions that stay only where they tell series apart
         self._step = to_label(step or "step").lower()
@@ -140,14 +140,14 @@ class Rows:
     def has_step(self) -> bool:
         return bool(self._steps[self._step])
 
-    def finish(self) -> Table:
+    def finish(self) -> PointTable:
         """Return the series so far. Rows may still be added afterwards."""
         steps = {
             key: np.r_[np.array(column, np.int64), np.full(self._count - len(column), _NO_STEP)]
             for key, column in self._steps.items()
             if column
         }
-        kept = Table(
+        kept = PointTable(
             (key, self._with_steps(points, steps))
             for key, points in self.table.items()
             if key[0] not in self.skipped

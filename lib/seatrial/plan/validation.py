@@ -17,7 +17,6 @@ from seatrial.judge.verdict import format_duration
 from seatrial.metrics.curve_files import read_curves
 from seatrial.plan.definition import BUILT_IN, Definition
 from seatrial.site.model import EMBEDDED, Site
-from seatrial.spec.checks import Golden
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.scripts import MAX_ENV_BYTES
 from seatrial.spec.stores import dataset_name
@@ -103,7 +102,7 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
 
 
 def _golden_files(test: Test) -> list[str]:
-    return list(dict.fromkeys(check.path for check in test.checks if isinstance(check, Golden)))
+    return list(dict.fromkeys(check.golden_file for check in test.metric_checks if check.golden_file))
 
 
 def warnings(test: Test) -> Iterator[str]:

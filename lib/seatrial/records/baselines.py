@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from pydantic import BaseModel, RootModel
 
 from seatrial.history.base import History
-from seatrial.judge.baseline import MIN_NIGHTS
-from seatrial.judge.regression import AcceptedNight, nightly
+from seatrial.judge.regression import MIN_NIGHTS, AcceptedNight, nightly
 from seatrial.records import paths
 from seatrial.records.run_record import RunRecord
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 from seatrial.storage import documents
@@ -105,7 +103,7 @@ def accept(site: Site, suite: str, test_id: str, levels: Sequence[Acceptance]) -
 
 
 def _metrics(test: Test) -> set[str]:
-    return {check.metric for check in test.checks if isinstance(check, NoRegression)}
+    return {check.metric for check in test.metric_checks if check.uses_history}
 
 
 def _lacks_passes(nights: Sequence[Result]) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 from seatrial import storage
 from seatrial.judge import incidents
-from seatrial.judge.measure import is_recorded
 from seatrial.metrics.curve_files import read_curves
 from seatrial.records import paths, quarantine, suite_starts
 from seatrial.records.run_record import RunRecord
@@ -20,10 +19,9 @@ from seatrial.report.page.hours import Hours, add_hours, by_chip
 from seatrial.report.page.render import render, summary
 from seatrial.report.page.rows import NO_TEAM, Row, in_order, rows_of
 from seatrial.site.model import Site
-from seatrial.spec.checks import Check, Golden, SameAs, Threshold
+from seatrial.spec.checks import Check
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import workload_name
-from seatrial.spec.regression import NoRegression
 from seatrial.spec.result import Result
 from seatrial.spec.series import Series
 from seatrial.spec.test import Test
@@ -130,25 +128,17 @@ def _checked(root: str, result: Result) -> Iterator[Curve]:
     if not (entry := asyncio.run(record.entry(result.id))):
         return
     failed = {check.metric: check.message for check in result.checks if not check.passed}
-    pairs = [
-        (check, each)
-        for check in entry.workload.test.metric_checks
-        for each in kept
-        if each.is_picked_by(check)
-    ]
+    pairs = [(check, each) for check in entry.workload.test.metric_checks for each in check.among(kept)]
     pairs.sort(key=lambda pair: (pair[1].metric not in failed, pair[1].label not in result.headline))
     for check, whole in pairs:
         series = _as_judged(whole, check, entry.workload.test)
         curve, notes = Curve(one_line(whole.label, 120), points(series)), []
         if (index := series.first_not_finite()) is not None:
             notes.append(f"is not finite at step {series.steps[index]}")
-        if isinstance(check, Threshold):
-            curve.limits = check.limits
-        elif isinstance(check, Golden | SameAs):
-            against = "the golden curve" if isinstance(check, Golden) else check.test
-            others = [
-                other for other in _references(root, record, result, check) if other.is_picked_by(check)
-            ]
+        curve.limits = check.limits
+        if check.golden_file or check.other_test:
+            against = check.other_test or "the golden curve"
+            others = check.among(_references(root, record, result, check))
             if same := others if len(others) == 1 else [o for o in others if o.label == whole.label]:
                 curve.reference = points(_as_judged(same[0], check, entry.workload.test))
             notes.append(f"against {against} ({'dashed' if same else 'not found'})")
@@ -158,15 +148,12 @@ def _checked(root: str, result: Result) -> Iterator[Curve]:
 
 def _as_judged(series: Series, check: Check, test: Test) -> Series:
     """Return a series without its warm-up, which for `NoRegression` is that of the source."""
-    sources = [source for source in test.metrics if is_recorded(series.metric, source)]
-    warm_up = max(
-        (each.skip_first for each in (sources if isinstance(check, NoRegression) else [check])), default=0
-    )
+    warm_up = check.warm_up(*(source for source in test.metrics if source.records(series.metric)))
     return series.numbered().without_first(warm_up).by_step()
 
 
-def _references(root: str, record: RunRecord, result: Result, check: Golden | SameAs) -> list[Series]:
-    if isinstance(check, Golden):
-        return read_curves(check.path) or []
-    other = asyncio.run(record.entry(check.test))
+def _references(root: str, record: RunRecord, result: Result, check: Check) -> list[Series]:
+    if not check.other_test:
+        return read_curves(check.golden_file or "") or []
+    other = asyncio.run(record.entry(check.other_test))
     return (other and read_curves(paths.curves(root, result.run_id, other.workload.name))) or []

@@ -1,7 +1,7 @@
 """The base of the models that users write: frozen, closed, and with errors that name the fix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -85,6 +85,17 @@ class Spec(BaseModel):
             return f"{where} is required; add {where}=…"
         message = error["msg"].removeprefix("Value error, ")
         return f"{where}: {message}" if where else message
+
+
+def positional(*names: str) -> Callable[..., None]:
+    """Return an `__init__` for a `Spec`, which also takes these fields without their names."""
+
+    def __init__(self: Spec, *values: Any, **fields: Any) -> None:
+        if len(values) > len(names):
+            raise TypeError(f"{type(self).__name__} takes only {' and '.join(names)} without a name")
+        Spec.__init__(self, **dict(zip(names, values, strict=False)) | fields)
+
+    return __init__
 
 
 def _refuse_bare_number(value: Any) -> Any:

@@ -39,17 +39,18 @@ class Function(BaseModel):
         return hash(self.fingerprint)
 
 
-def as_check(value: Any) -> Any:
-    return _as_function(value) if callable(value) else value
+def as_function(value: Any) -> Any:
+    """Return a callable as the fields of a `Function`, and anything else as it is."""
+    return _fields_of(value) if callable(value) else value
 
 
 def as_steps(value: Any) -> Any:
     if callable(value) and not inspect.iscoroutinefunction(_unwrapped(value)):
         raise ValueError("must be an async function; write `async def` and await Seatrial's tasks in it")
-    return _as_function(value) if callable(value) else value
+    return as_function(value)
 
 
-def _as_function(call: Callable[..., Any]) -> Function:
+def _fields_of(call: Callable[..., Any]) -> dict[str, Any]:
     inner = _unwrapped(call)
     name = getattr(inner, "__name__", type(inner).__name__)
     if inspect.isclass(call):
@@ -60,7 +61,7 @@ def _as_function(call: Callable[..., Any]) -> Function:
         inspect.signature(call).bind(None)
     except TypeError as error:
         raise ValueError(f"{name} must take one argument ({error})") from None
-    return Function(name=name, fingerprint=fingerprint(*_parts(call, set())), call=call)
+    return {"kind": "function", "name": name, "fingerprint": fingerprint(*_parts(call, set())), "call": call}
 
 
 def _unwrapped(call: Any) -> Any:

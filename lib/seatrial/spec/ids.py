@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `pick` serves commands that must start quickly
@@ -17,8 +18,6 @@ def pick(pattern: str, ids: Collection[str]) -> list[str]:
 
 def settle_ids(tests: "Sequence[Test]", targets: "Mapping[str, Target]") -> "tuple[list[Test], list[str]]":
     """Return the tests under the ids that their targets give them, with `after` and `needs` following."""
-    from seatrial.spec.checks import SameAs
-
     ids = [targets[test.target].id_for(test) if test.target in targets else test.id for test in tests]
     became: dict[str, set[str]] = defaultdict(set)
     for test, id in zip(tests, ids, strict=True):
@@ -39,9 +38,6 @@ def settle_ids(tests: "Sequence[Test]", targets: "Mapping[str, Target]") -> "tup
         update: dict[str, object] = {} if id == test.id else {"explicit_id": id}
         update["needs"] = tuple(follow(id, earlier) for earlier in test.needs)
         update["after"] = tuple(follow(id, other) for other in dict.fromkeys(test.after + test.compared_with))
-        update["checks"] = tuple(
-            check.model_copy(update={"test": follow(id, check.test)}) if isinstance(check, SameAs) else check
-            for check in test.checks
-        )
+        update["checks"] = tuple(check.following(partial(follow, id)) for check in test.checks)
         settled.append(test.model_copy(update=update))
     return settled, problems

@@ -1,12 +1,18 @@
-"""Metrics as they were read."""
+"""Metrics as they were read, and the evidence that sources and checks are given."""
 
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.spec.checks import Check
-from seatrial.spec.result import Measurement
+from seatrial.spec.result import Measurement, Result
 from seatrial.spec.sources import Reduce, Source
 
 # A JSON null is kept as a NaN with bits of its own. It fails a check as any NaN does, and can be named.
@@ -16,6 +22,12 @@ NULL = float(np.int64(_NULL_BITS).view(np.float64))
 
 def is_null(value: float) -> bool:
     return bool(np.float64(value).view(np.int64) == _NULL_BITS)
+
+
+def shown(value: float) -> str:
+    if math.isnan(value):
+        return "null" if is_null(value) else "NaN"
+    return f"{value:.6g}"
 
 
 @dataclass(frozen=True)
@@ -38,9 +50,6 @@ class Series:
     def without_nulls(self) -> "Series":
         kept = self.values.view(np.int64) != _NULL_BITS
         return replace(self, steps=self.steps[kept], values=self.values[kept])
-
-    def is_picked_by(self, check: Check) -> bool:
-        return self.metric == check.metric and check.where.items() <= self.dimensions.items()
 
     def numbered(self) -> "Series":
         """Number the values by position if all have one step, as PyTorch/XLA writes them."""
@@ -80,3 +89,60 @@ class Reading:
     problem: str | None = None  # a file that is there but damaged or malformed
     skipped: dict[str, str] = field(default_factory=dict)  # why each other field is not a metric
     failure: str | None = None  # what a JUnit report says went wrong
+
+
+def measure(readings: Sequence[Reading]) -> list[Measurement]:
+    """Return one number for each series. One that an earlier source also has gets the dimension `source`."""
+    measured: dict[str, Measurement] = {}
+    for number, reading in enumerate(readings, 1):
+        source = reading.source
+        for whole in reading.series:
+            series = whole.without_first(source.skip_first)
+            if len(series.values) and source.records(series.metric):
+                dimensions = series.dimensions | ({"source": str(number)} if series.label in measured else {})
+                value = series.reduced(source.reduce)
+                measurement = Measurement(metric=series.metric, value=value, dimensions=dimensions)
+                measured[measurement.label] = measurement
+    return list(measured.values())
+
+
+class Stream(Protocol):
+    """A file or a stored log that may still be growing."""
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """Yield the bytes that no earlier call yielded. After an OSError, this can be called again."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a source or a check is given: the output folder, the metrics and the logs."""
+
+    output: str = ""
+    hosts: int = 1
+    readings: Sequence[Reading] = ()
+    past: Sequence[Result] | None = ()  # one result a night, oldest first; None if the history cannot be read
+    # By a golden file or another test's id: its curves, or why there are none.
+    references: Mapping[str, list[Series] | str] = field(default_factory=dict)
+    since: datetime | None = None  # files last written before it are stale
+    logs: Mapping[str, str] = field(default_factory=dict)  # each host's, to be read only through `open_log`
+    open_log: Callable[[str], Stream] | None = None
+    read_log: Callable[[int], Iterator[str]] = lambda _: iter(())
+
+    def series(self, check: Check) -> list[Series]:
+        """Return the series that a check picks, with their warm-up."""
+        return [series for reading in self.readings for series in check.among(reading.series)]
+
+    @cached_property
+    def metrics(self) -> dict[str, list[tuple[int, float]]]:
+        """The steps and values of each metric. A series with dimensions is also there under its own label."""
+        points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for series in (series for reading in self.readings for series in reading.series):
+            for name in {series.metric, series.label}:
+                points[name] += zip(series.steps.tolist(), series.values.tolist(), strict=True)
+        return dict(points)
+
+    def log(self, host: int = 0) -> Iterator[str]:
+        """Yield a host's lines without their ends, from all its starts in order."""
+        if host not in range(self.hosts):
+            raise IndexError(f"there is no host {host}; the hosts are 0 to {self.hosts - 1}")
+        return self.read_log(host)

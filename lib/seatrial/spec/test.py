@@ -17,11 +17,11 @@ from pydantic import (
 
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
-from seatrial.spec.checks import AnyCheck, Check, SameAs
+from seatrial.spec.checks import AnyCheck, Check
 from seatrial.spec.functions import Function, as_steps
 from seatrial.spec.options import Options
 from seatrial.spec.scripts import Passable, Script
-from seatrial.spec.sources import Source
+from seatrial.spec.sources import AnySource
 
 MAX_REPLICAS = 1024
 MIN_FUNCTION_TIMEOUT = timedelta(seconds=30)
@@ -73,7 +73,7 @@ class Test(Spec):
     stall_timeout: Duration | None = None
     after: TestIds = ()
     needs: TestIds = ()
-    metrics: Annotated[tuple[Source, ...], Listed] = ()
+    metrics: Annotated[tuple[AnySource, ...], Listed] = ()
     checks: Annotated[tuple[AnyCheck, ...], Listed] = ()
     steps: Annotated[Function | None, BeforeValidator(as_steps)] = None
     group: Label | None = None
@@ -126,7 +126,7 @@ class Test(Spec):
 
     @property
     def compared_with(self) -> tuple[str, ...]:
-        return tuple(check.test for check in self.checks if isinstance(check, SameAs))
+        return tuple(check.other_test for check in self.metric_checks if check.other_test)
 
     @property
     def predecessors(self) -> tuple[str, ...]:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from seatrial.metrics.sources import JsonLines, TensorBoard
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import GkeOptions, VmOptions
-from seatrial.spec.sources import JsonLines, Source, TensorBoard
+from seatrial.spec.sources import Source
 from seatrial.spec.targets import GkeCluster, Target
 from seatrial.spec.test import Test
 from seatrial.spec.vms import GpuVms, TpuVms

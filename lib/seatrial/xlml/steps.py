@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from seatrial.spec.checks import LogContains
+from seatrial.judge.own_checks import LogContains
 from seatrial.xlml.child.marks import MARK
 from seatrial.xlml.convert import Call, Json
 from seatrial.xlml.scripts import Unportable

@@ -6,12 +6,12 @@ from datetime import timedelta
 
 import pytest
 
+from seatrial import LogPattern
 from seatrial.backends.gke import completion
 from seatrial.backends.gke.cache import ObjectCache
 from seatrial.backends.gke.manifests import labels
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Waiting
 from seatrial.spec.options import GkeOptions
-from seatrial.spec.sources import LogPattern
 from tests.backends.contract import codes, follow, only, printed, until
 from tests.backends.gke.on_cluster import IMAGE, OnCluster, ruling, verdict
 from tests.standins.cluster.api import now

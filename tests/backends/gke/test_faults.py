@@ -8,11 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from seatrial import LogPattern
 from seatrial.backends.gke import api, logs, ticker, watch
 from seatrial.backends.gke.lines import GAP
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Tick
-from seatrial.spec.sources import LogPattern
 from tests.backends.contract import codes, follow, only, printed, until
 from tests.backends.gke.on_cluster import OnCluster, ruling, verdict
 from tests.standins.cluster.api import age, now

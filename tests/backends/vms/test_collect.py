@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seatrial import JsonLines
 from seatrial.backends.vms import collect, job
 from seatrial.backends.vms.collect import place_of
 from seatrial.plan.workdir import pack
 from seatrial.spec.events import Output, Started
 from seatrial.spec.options import VmOptions
-from seatrial.spec.sources import JsonLines
 from tests.backends.contract import codes, follow, only, printed, until
 from tests.backends.vms.on_vms import OnTpus, interruption, outcome_of
 
