@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 import tracemalloc
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 
 from seatrial.backends.local import backend as module
 from seatrial.backends.local.backend import LocalBackend
+from seatrial.engine.timeouts import Timeouts
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
 from seatrial.spec.options import GkeOptions
@@ -60,6 +62,33 @@ class TestLocal(BackendContract, RestartContract):
 
     def fields_for(self, hosts):
         return {"replicas": hosts}
+
+    @pytest.mark.parametrize("hours", [2, -2])
+    async def test_a_step_of_the_wall_clock_runs_out_no_timeout(
+        self, backend, start, gate, state, tmp_path, monkeypatch, hours
+    ):
+        stepped, real = tmp_path / "stepped", time.time
+        (script := tmp_path / "supervisor.py").write_text(
+            "import os, time\nreal = time.time\n"
+            f"time.time = lambda: real() + {hours} * 3600 * os.path.exists({str(stepped)!r})\n"
+            + module.SUPERVISOR.read_text()
+        )
+        monkeypatch.setattr(module, "SUPERVISOR", script)
+        monkeypatch.setattr(time, "time", lambda: real() + hours * 3600 * stepped.exists())
+        limits = {"timeout": timedelta(hours=1), "stall_timeout": timedelta(minutes=10)}
+        workload = await start(f"echo before; {gate.wait}; echo after", **limits)
+        before = await follow(backend, workload, stop=printed)
+        stepped.touch()
+        os.utime(next(state.rglob("host-0.log")), (time.time(), time.time()))
+        during = await follow(backend, workload, stop=lambda events: only(Tick, events))
+        gate.open()
+        timeouts = Timeouts(workload.test, workload.created_at)
+        for event in before + during + await follow(backend, workload):
+            timeouts.observe(event)
+            assert not timeouts.is_over
+        assert abs(only(Output, during)[0].at - only(Output, before)[0].at) < timedelta(minutes=10)
+        outcome = timeouts.outcome()
+        assert (outcome.expired, [exit.code for exit in outcome.exits]) == (None, [0])
 
     @pytest.fixture
     def drivers(self, state):

@@ -28,6 +28,7 @@ class Monitor:
         self._folder = folder
         self._offsets = {log: int(cursor) for log, cursor in cursors.items()}
         self._journal_offset = 0
+        self._epoch = _wall_epoch()  # see the supervisor's `now`; an older one goes by the wall clock
         self._started = 0.0
         self._deadline = float("inf")
         self._running: dict[str, Path] = {}  # the logs of hosts whose exit is not reported yet
@@ -40,7 +41,9 @@ class Monitor:
         try:
             while True:
                 # In this order: what is read later is then complete for what was read before.
-                now, alive, records = time.time(), self._folder.is_locked(), self._new_records()
+                uptime, alive, records = time.monotonic(), self._folder.is_locked(), self._new_records()
+                self._epoch = next((float(each[1]) for each in records if each[0] == "epoch"), self._epoch)
+                now = self._epoch + uptime
                 for event in self._events_from(records, now):
                     yield event
                     await asyncio.sleep(0)
@@ -115,7 +118,9 @@ class Monitor:
             return
         if (offset := self._offsets.get(log, 0)) >= stat.st_size:
             return
-        at = _at(max(stat.st_mtime, self._started))
+        # If the wall clock has stepped, the file was written before that or after. The later time is no hang.
+        written = max(stat.st_mtime, stat.st_mtime - _wall_epoch() + self._epoch)
+        at = _at(max(min(written, self._epoch + time.monotonic()), self._started))
         with file.open("rb") as reader:
             reader.seek(offset)
             while data := reader.read(min(CHUNK_BYTES, stat.st_size - offset)):
@@ -125,6 +130,10 @@ class Monitor:
     def _may_tick(self, now: float) -> bool:
         ending_since = min([self._deadline, *self._ending.values()])
         return not ending_since <= now < ending_since + TICK_HOLD_SECONDS
+
+
+def _wall_epoch() -> float:
+    return time.time() - time.monotonic()
 
 
 def _at(seconds: float) -> datetime:

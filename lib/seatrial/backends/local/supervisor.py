@@ -45,11 +45,16 @@ class Job:
         self.has_workdir: bool = job["has_workdir"]
         self.journal = os.open(f"{self.folder}/journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self.deleted = os.open(f"{self.folder}/deleted", os.O_RDWR)  # never read, so that all runners see it
+        self.epoch = time.time() - time.monotonic()
+
+    def now(self) -> float:
+        """Return the workload's own time. It starts as the wall clock's, but neither steps nor runs in sleep."""
+        return self.epoch + time.monotonic()
 
     def begin(self) -> None:
-        started = time.time()
+        started = self.now()
         self.deadline = started + self.timeout
-        self.record("started", started, self.deadline, self.hosts)
+        self.record("started", started, self.deadline, self.hosts, "\nepoch", self.epoch)
 
     def is_removed(self) -> bool:
         return not os.access(f"{self.folder}/journal", os.F_OK)
@@ -92,11 +97,11 @@ class HostRunner:
             if not self.reason:
                 self.start(phase, script)
             while self.script and not self.reason:
-                # Short waits, because the clock that times them stops while a laptop sleeps.
-                self.watch(min(2, self.job.deadline - time.time()))
+                # Short waits, to see if the folder is removed.
+                self.watch(min(2, self.job.deadline - self.job.now()))
             if self.code or self.reason:
                 break
-        at = time.time()
+        at = self.job.now()
         self.job.record("ending", self.host)
         os.close(self.script_output)
         if not self.reason:
@@ -144,7 +149,7 @@ class HostRunner:
             return
         if self.is_deleted(ready) or (self.orders in ready and not os.read(self.orders, 1)):
             self.reason = "abandoned"
-        elif time.time() >= self.job.deadline:
+        elif self.job.now() >= self.job.deadline:
             self.reason = "deadline"
         elif self.orders in ready:
             self.reason = "stopped"
@@ -311,7 +316,7 @@ def supervise(job: Job) -> None:
     restarts = 0
     while should_restart(run_hosts(job)) and restarts < job.max_restarts:
         restarts += 1
-        job.record("restart", time.time(), restarts)
+        job.record("restart", job.now(), restarts)
         job.begin()
     job.record("end")
 
