@@ -19,11 +19,13 @@ from seatrial.spec.workload import Workload
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
-def bash(script, **env):
-    test = with_prelude(Workload.model_construct(test=Test(name="a", run=script))).test
+def bash(script, workdir=None, **env):
+    test = with_prelude(Workload.model_construct(test=Test(name="a", run=script), workdir=workdir)).test
     env = {"PATH": PATH, "SEATRIAL_HOST_INDEX": "0"} | test.env | env
     command = ["bash", "-euo", "pipefail", "-c", "--", test.run, "run"]
-    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    done = subprocess.run(
+        command, env=env, cwd=workdir, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+    )
     reports = Reports()
     output, _ = reports.take("log", done.stdout, str)
     return done.returncode, output.decode(), reports
@@ -54,6 +56,19 @@ def test_packages_are_listed_on_one_host_with_the_test_s_variables(tmp_path):
     assert (packages["py-test"], packages["pytest"]) == ("0.7.1", "0.1")
     assert packages["python"] == sys.version.split()[0]
     assert bash("true", SEATRIAL_HOST_INDEX="1")[2].packages == {}
+
+
+@pytest.mark.parametrize("folder", ["tree", "tree/src"])
+@pytest.mark.parametrize(
+    ("path", "is_hidden"), [(["installed"], True), (["own", "installed"], False), ([], False)]
+)
+def test_a_package_of_the_workdir_that_python_finds_elsewhere_is_reported(tmp_path, folder, path, is_hidden):
+    places = {"own": tmp_path / folder, "installed": tmp_path / "site packages"}
+    for place in places.values():
+        (place / "trainer").mkdir(parents=True)
+        (place / "trainer/__init__.py").write_text("raise SystemExit('it is not to be imported')")
+    reports = bash("true", tmp_path / "tree", PYTHONPATH=":".join(str(places[each]) for each in path))[2]
+    assert reports.elsewhere == ({"trainer": f"{places['installed']}/trainer"} if is_hidden else {})
 
 
 @pytest.mark.parametrize("python", ["echo broken; exit 9", "sleep 600", None])

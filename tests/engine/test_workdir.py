@@ -13,8 +13,8 @@ def git(folder, *arguments):
     subprocess.run(["git", *arguments], cwd=folder, check=True, capture_output=True)
 
 
-def packed(folder):
-    made = workdir.pack(folder, folder.parent / "tree.tgz")
+def packed(folder, warn=print):
+    made = workdir.pack(folder, folder.parent / "tree.tgz", warn)
     with tarfile.open(made.archive) as tar:
         return {
             each.name: each.linkname or tar.extractfile(each).read().decode() for each in tar
@@ -74,3 +74,32 @@ def test_a_missing_or_wholly_ignored_folder_is_refused(tree):
     (tree / ".gitignore").write_text("*")
     with pytest.raises(BadInput, match="holds no file"):
         packed(tree)
+
+
+def test_a_link_into_the_tree_leads_to_the_copy_and_any_other_is_named(tree):
+    (tree / "sub").mkdir()
+    (tree.parent / "alias").symlink_to(tree)
+    links = {
+        "sub/absolute": (tree / "gone.py", "../gone.py"),
+        "root": (tree, "."),
+        "round": ("../tree/sub", "sub"),
+        "aliased": (tree.parent / "alias/gone.py", "gone.py"),
+        "ignored": (tree / "token.key", "token.key"),
+        "out": ("../data", "../data"),
+    }
+    for name, (written, _) in links.items():
+        (tree / name).symlink_to(written)
+    files, _ = packed(tree, (warnings := []).append)
+    assert {name: files[name] for name in links} == {name: sent for name, (_, sent) in links.items()}
+    assert warnings == [
+        f"--workdir sends the link ignored, but not {tree}/token.key, which is missing, or ignored by git",
+        f"--workdir sends the link out, but not {tree.parent}/data, which is outside the tree",
+    ]
+
+
+def test_a_submodule_that_is_not_fetched_is_named(tree):
+    git(tree, "init")
+    git(tree, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},kernels")
+    (tree / "kernels").mkdir()
+    packed(tree, (warnings := []).append)
+    assert [f"submodule {tree}/kernels; fetch it" in warning for warning in warnings] == [True]

@@ -102,7 +102,7 @@ def run(
         )
     span = None if keep is None else parse_keep(keep)
     with tempfile.TemporaryDirectory(prefix="seatrial-") as folder:
-        packed = pack(workdir.expanduser(), Path(folder, "workdir.tar.gz")) if workdir else None
+        packed = pack(workdir.expanduser(), Path(folder, "workdir.tar.gz"), output.warn) if workdir else None
         how = RunOptions(failed=failed, reuse=reuse, keep=span, workdir=packed, by_hand=not record)
         return _status(_run(suite, parameters, site, junit, json, how))
 

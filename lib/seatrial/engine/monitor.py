@@ -134,6 +134,7 @@ async def _follow(
             await _with_storage_retries(logs.flush, LAST_FLUSH)
             trouble = await asyncio.to_thread(logs.finish)
     await asyncio.to_thread(packages.save, workload, logs.reports.packages)
+    run.warnings.pending[workload.test.id] += logs.reports.warnings
     ended = {"logs": logs.urls, "log_trouble": trouble, "scripts": logs.reports.scripts}
     return timeouts.outcome().model_copy(update=ended | stopped)
 

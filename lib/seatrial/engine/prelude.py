@@ -16,7 +16,7 @@ from seatrial.spec.workload import Workload
 MAX_PACKAGES = 5000
 MAX_REPORT_BYTES = 4096  # a pipe never mixes a write of this size with another process's
 _MARK = b"\x1eseatrial "
-_REPORT = re.compile(re.escape(_MARK) + rb"(packages|failed) ([^\n\x1e]*)\n")
+_REPORT = re.compile(re.escape(_MARK) + rb"(packages|failed|elsewhere) ([^\n\x1e]*)\n")
 _FAILED = re.compile(r"(\d{1,9}) (\d{1,9}) (\d{1,9}) (.*)")
 
 # Stderr is moved to 9, so that `set -x` traces none of this. ERR knows the line; EXIT also sees an `exit`.
@@ -43,6 +43,18 @@ pins = ["==".join(pair) for pair in found.items()]
 for at in range(0, len(pins), 25):
     os.write(9, ("\\x1eseatrial packages %s\\n" % " ".join(pins[at : at + 25])).encode())
 """
+# Python looks beside a script, and not in the current folder, so an installed copy may hide the workdir's.
+_FIND_ELSEWHERE = """\
+import sys
+sys.path = [folder for folder in sys.path if folder]
+import glob, importlib.util, os
+here = os.path.realpath(".") + "/"
+for path in glob.glob("*/__init__.py") + glob.glob("src/*/__init__.py") + glob.glob("lib/*/__init__.py"):
+    name = path.split("/")[-2]
+    spec = name.isidentifier() and name not in ("test", "tests") and importlib.util.find_spec(name)
+    if spec and spec.has_location and not os.path.realpath(spec.origin).startswith(here):
+        os.write(9, ("\\x1eseatrial elsewhere %s %s\\n" % (name, os.path.dirname(spec.origin))).encode())
+"""
 
 
 def with_prelude(workload: Workload) -> Workload:
@@ -50,9 +62,13 @@ def with_prelude(workload: Workload) -> Workload:
     test = workload.test
     pythons = "python3 python" if re.search(r"\bpython3\s", test.run) else "python python3"
     traps = f"trap {shlex.quote(_ON_ERROR)} ERR; trap {shlex.quote(_ON_EXIT)} EXIT"
+    programs = {_LIST_PACKAGES: 0.8} | ({_FIND_ELSEWHERE: 10} if workload.workdir else {})
+    calls = "".join(
+        f'timeout -s KILL {limit} "$1" -c {shlex.quote(code)}; ' for code, limit in programs.items()
+    )
     packages = (
-        f'[[ $SEATRIAL_HOST_INDEX != 0 ]] || (set -- $(type -P {pythons}); timeout -s KILL 0.8 "$1" -c '
-        f"{shlex.quote(_LIST_PACKAGES)}; :) 9>&2 </dev/null >/dev/null 2>&1 || :"
+        f"[[ $SEATRIAL_HOST_INDEX != 0 ]] || (set -- $(type -P {pythons}); {calls}:) "
+        "9>&2 </dev/null >/dev/null 2>&1 || :"
     )
 
     def prefixed(script: str, variables: str) -> str:
@@ -74,6 +90,15 @@ class Reports(BaseModel):
 
     packages: dict[str, str] = {}
     scripts: dict[str, ScriptEnd] = {}  # by the name of the log
+    elsewhere: dict[str, str] = {}  # where Python finds each package of the workdir, if not in the workdir
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"the workdir has the package {name}, but the host's Python finds it in {folder}, so the patch may "
+            "not have run; add `pip install -e .` to setup, or put its folder in PYTHONPATH in env"
+            for name, folder in self.elsewhere.items()
+        ]
 
     def take(self, log: str, data: bytes, mask: Callable[[str], str]) -> tuple[bytes, bytes]:
         """Record the reports in some output. Return the other output, and the start of an unfinished report."""
@@ -83,6 +108,8 @@ class Reports(BaseModel):
             text = mask(payload.decode(errors="replace").rstrip("\r"))
             if kind == b"packages" and len(self.packages) < MAX_PACKAGES:
                 self.packages |= dict(re.findall(r"(\S+)==(\S+)", text))
+            elif kind == b"elsewhere" and len(self.elsewhere) < 10:
+                self.elsewhere |= dict(re.findall(r"(\S+) (.+)", text))
             elif kind == b"failed" and log not in self.scripts and (failed := _FAILED.match(text)):
                 line, first_pid, last_pid = map(int, failed.groups()[:3])
                 end = ScriptEnd(command=failed[4], line=line or None, first_pid=first_pid, last_pid=last_pid)

@@ -7,7 +7,8 @@ import stat
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
 
@@ -20,17 +21,24 @@ MIB = 1 << 20
 MAX_PACKED_BYTES, MAX_BYTES, MAX_FILES = 25 * MIB, 250 * MIB, 50_000
 
 
-def pack(folder: Path, archive: Path) -> Workdir:
+def pack(folder: Path, archive: Path, warn: Callable[[str], None] = warnings.warn) -> Workdir:
     """Write the archive of a folder. Raise `BadInput` if it is empty or past a limit."""
     if not folder.is_dir():
         raise BadInput(f"--workdir {folder} is not a folder; give the root of the tree to send")
     root, digest = folder.resolve(), hashlib.sha256()
     try:
-        files = {path: path.lstat() for path in sorted(_files(root))}
+        files = {path: path.lstat() for path in sorted(_files(root, warn))}
         if not files:
             raise BadInput(f"--workdir {folder} holds no file that git would track; check its .gitignore")
         if len(files) > MAX_FILES or sum(each.st_size for each in files.values()) > MAX_BYTES:
             raise _too_large(folder, files)
+        sent = {*files, *(parent for path in files for parent in path.parents if parent.is_relative_to(root))}
+        for link in filter(Path.is_symlink, files):
+            if (target := Path(os.path.realpath(link))) not in sent:
+                why = (
+                    "is missing, or ignored by git" if target.is_relative_to(root) else "is outside the tree"
+                )
+                warn(f"--workdir sends the link {link.relative_to(root)}, but not {target}, which {why}")
         with (
             gzip.open(archive, "wb", compresslevel=6) as packed,
             tarfile.open(fileobj=packed, mode="w|") as tar,
@@ -54,26 +62,29 @@ def pack(folder: Path, archive: Path) -> Workdir:
 def _member(path: Path, root: Path, found: os.stat_result) -> tuple[tarfile.TarInfo, bytes]:
     member = tarfile.TarInfo(str(path.relative_to(root)))
     if stat.S_ISLNK(found.st_mode):
-        member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
+        # However it is written, a link into the tree must lead to the host's copy, and not to the original.
+        target = Path(os.path.realpath(path))
+        inside = os.path.relpath(target, path.parent) if target.is_relative_to(root) else None
+        member.type, member.linkname = tarfile.SYMTYPE, inside or str(path.readlink())
         return member, b""
     data = path.read_bytes()
     member.size, member.mode = len(data), 0o755 if found.st_mode & stat.S_IXUSR else 0o644
     return member, data
 
 
-def _files(root: Path) -> Iterator[Path]:
+def _files(root: Path, warn: Callable[[str], None]) -> Iterator[Path]:
     """Yield the files and links under a folder, also those of submodules, but none of Seatrial's own state."""
     home = storage.home().resolve()
     for name in set(_git_files(root)):
         path = root / name
-        if (
-            path.is_relative_to(home) or path.parent.resolve() != path.parent
-        ):  # or a link has replaced its folder
+        if path.is_relative_to(home) or path.parent.resolve() != path.parent:  # a link replaced its folder
             continue
         if path.is_symlink() or path.is_file():
             yield path
         elif (path / ".git").exists():
-            yield from _files(path)
+            yield from _files(path, warn)
+        elif path.is_dir() and not any(path.iterdir()):  # git lists no other empty folder
+            warn(f"--workdir leaves out the submodule {path}; fetch it with `git submodule update --init`")
 
 
 def _git_files(root: Path) -> list[str]:
