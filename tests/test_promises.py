@@ -7,8 +7,8 @@ import pytest
 
 import seatrial
 from seatrial.metrics.curve_files import read_curves
+from seatrial.records.hardware import Kept
 from seatrial.records.history_writer import Unrecorded
-from seatrial.records.kept import Kept
 from seatrial.records.quarantine import Quarantine
 from seatrial.records.run_record import Entry, Header
 

@@ -5,8 +5,6 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import NoReturn
 
 from prefect import get_run_logger, task
@@ -18,8 +16,9 @@ from seatrial.engine.monitor import monitor
 from seatrial.engine.progress import live_tests, on_progress
 from seatrial.engine.results import error_fields
 from seatrial.engine.run import Run
+from seatrial.engine.test_run import RunningSteps, running_steps
 from seatrial.engine.validate import end_of_log, validate
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.orchestration.signals import cancel_behind, uninterrupted
 from seatrial.spec.errors import BadInput, InfraError, StepsError
 from seatrial.spec.outcome import Outcome
@@ -36,7 +35,7 @@ async def provision(test: Test, site: str | None = None) -> Workload:
     async with _task_body(await run_for(test, site)) as run:
         workload = await attempts.start_or_resume(run, test)
         # Only within one call of the steps: after a crash, their copy of the test may well differ.
-        first = activity.get(Activity()).provisioned.setdefault(workload.name, test)
+        first = running_steps.get(RunningSteps()).provisioned.setdefault(workload.name, test)
         if first is not test and not first.has_definition_of(test):
             raise BadInput(f"test {test.id!r} has one workload already; make the second a test of its own")
         if workload.name in run.workloads.live:
@@ -92,7 +91,7 @@ async def interrupt(workload: Workload, host: int = 0) -> None:
 async def provisioned(test: Test, site: str | None = None) -> AsyncIterator[Workload]:
     """Call `provision`, and `cleanup` after success, failure or cancel, but not if the flow pod is evicted."""
     run = await run_for(test, site)
-    own_code = test.id in run.results.in_steps or test.id not in run.results.retries.left
+    own_code = bool(run.test_runs[test.id].steps) or run.test_runs[test.id].retries_left is None
     # After an error the delete is no task: it must not wait for Prefect, which may be shutting down.
     async with run.workloads.connected(), attempts.abandoned_on_error(run, test, own_code):
         workload = await provision(test, site)
@@ -112,8 +111,8 @@ async def _judge_and_save(
     result = run.results.failed_in_steps(result, error) if error else result
     if not result.passed and (lines := await asyncio.to_thread(end_of_log, result.log)):
         get_run_logger().error("%s\nThe end of %s:\n%s", result.headline, result.log, lines)
-    if id in run.results.in_steps:
-        run.results.in_steps[id] = result
+    if running := run.test_runs[id].steps:
+        running.result = result
         return result
     return await uninterrupted(run.results.save(result, entry))
 
@@ -127,22 +126,10 @@ async def _fail_as_ended(run: Run, workload: Workload, awaited: str) -> NoReturn
     )
 
 
-@dataclass
-class Activity:
-    """Which of these tasks one test's steps are in, when they last left one, and what they have provisioned."""
-
-    tasks: list[object] = field(default_factory=list)
-    idle_since: float = field(default_factory=time.monotonic)
-    provisioned: dict[str, Test] = field(default_factory=dict)  # by the name of the workload
-
-
-activity: ContextVar[Activity] = ContextVar("seatrial_activity")
-
-
 @asynccontextmanager
 async def _task_body(run: Run) -> AsyncIterator[Run]:
     """Wrap a task's body: open the backends, and turn an unexpected error into an `InfraError`."""
-    current = activity.get(Activity())
+    current = running_steps.get(RunningSteps())
     current.tasks.append(run)
     live_tests.set(run.live)
     try:

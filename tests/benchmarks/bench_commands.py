@@ -45,7 +45,7 @@ async def test_status_of_300_running_tests(capsys):
     record = SimpleNamespace(
         root=site.output_root, run_id="run", resumed=False, header=SimpleNamespace(round=1)
     )
-    published = live.LiveTests(site.name, "sample", False, record, tests)
+    published = live.LiveTests(site, "sample", False, record, tests)
     published.start(print)
     try:
         for count in (3, 300):
@@ -54,9 +54,7 @@ async def test_status_of_300_running_tests(capsys):
                 workload = workload_of(tests[id], site.output_root, site=site.name)
                 await backend.provision(workload, {})
                 published.set(id, "running", workload=workload)
-            wait_for(
-                lambda: [len(it.tests) for it in live.read(site.output_root, site.name)] == [len(tests)], "it"
-            )
+            wait_for(lambda: [len(it.tests) for it in live.runs(site).list().values()] == [len(tests)], "it")
             times[count], out = seconds("-m", "seatrial", "status")
             assert out.count(" running ") == count
     finally:

@@ -69,11 +69,11 @@ def test_only_the_picked_tests_are_read_from_the_store(seatrial, monkeypatch):
     assert "No results" in seatrial("history", "sample", "-k", "none")[1]
 
 
-def test_the_log_of_an_earlier_run_is_not_passed_off_as_a_queued_tests(seatrial, monkeypatch):
+def test_the_log_of_an_earlier_run_is_not_passed_off_as_a_queued_tests(seatrial):
     now = dt.datetime.now(dt.UTC)
     tests = {"eval": live.LiveTest(state="queued", target="local", since=now)}
     run = live.LiveRun(
         suite="sample", run_id="new", round=1, trial=False, machine="other", pid=1, renewed=now, tests=tests
     )
-    monkeypatch.setattr(live, "read", lambda *_: [run])
+    live.runs(Site(name="embedded")).put("new", run)
     assert f"no log yet, so this is its run of {now.date()}" in seatrial("logs", "eval")[2]

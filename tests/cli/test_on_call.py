@@ -14,7 +14,6 @@ from seatrial import Test
 from seatrial.backends.base import Resource
 from seatrial.backends.gke.manifests.labels import SITE
 from seatrial.backends.local.backend import LocalBackend
-from seatrial.records import live
 from tests.backends.contract import enter
 from tests.backends.gke.on_cluster import target_on
 from tests.cli.helpers import finish, start, strict_json, write_suite
@@ -201,7 +200,7 @@ def test_live_tests_are_listed_followed_and_cancelled(request, prefect, seatrial
 def test_status_calls_no_flow_dead_while_the_output_cannot_be_read(seatrial, home, monkeypatch):
     resource = Resource.of(workload_of(Test(name="a", run="true"), f"{home}/"))
     monkeypatch.setattr(LocalBackend, "owned", AsyncMock(return_value=[resource]))
-    monkeypatch.setattr(live, "read", Mock(side_effect=OSError("denied")))
+    monkeypatch.setattr("seatrial.storage.find", Mock(side_effect=OSError("denied")))
     status, out, _ = seatrial("status", "--json")
     assert (status, strict_json(out)[0]["waiting_for"]) == (1, "unknown, as its run's state cannot be read")
 

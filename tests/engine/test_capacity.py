@@ -5,10 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 
-from seatrial import Test
+from seatrial import Site, Test
 from seatrial.backends.base import Resource
-from seatrial.engine.capacity import Ticket, lock_name, reason_to_wait
+from seatrial.engine.capacity import lock_name, reason_to_wait
 from seatrial.orchestration import locks
+from seatrial.records.live import LiveRun, LiveTest, Ticket, runs
 from seatrial.records.run_record import Entry
 from tests.backends.contract import Gate, until
 from tests.engine.running import logged, night_of, run_tests, suite_of
@@ -17,9 +18,14 @@ from tests.helpers import workload_of
 NOW = datetime.now(UTC)
 
 
-def ticket(suite, size, waited, silent=0):
-    since, renewed = NOW - timedelta(minutes=waited), NOW - timedelta(minutes=silent)
-    return Ticket(run_id=suite, suite=suite, test_id="t", size=size, since=since, renewed=renewed)
+def ticket(size, waited):
+    return Ticket(size=size, since=NOW - timedelta(minutes=waited))
+
+
+def run_with(suite, ticket, silent=0, target="local"):
+    tests = {"t": LiveTest(state="queued", target=target, since=NOW, ticket=ticket)}
+    fields = {"round": 1, "trial": False, "machine": "elsewhere", "pid": 1, "tests": tests}
+    return LiveRun(suite=suite, run_id=suite, renewed=datetime.now(UTC) - timedelta(minutes=silent), **fields)
 
 
 def holding(size):
@@ -27,18 +33,17 @@ def holding(size):
 
 
 def test_a_small_test_passes_a_large_one_only_if_both_fit():
-    large, small = ticket("large", 8, waited=2), ticket("small", 1, waited=1)
-    assert reason_to_wait(small, [large], holding(4), 8) == (
+    large, small = ticket(8, waited=2), ticket(1, waited=1)
+    assert reason_to_wait(small, "local", [run_with("large", large)], holding(4), 8) == (
         "needs 1, and 4 of 8 are free; held by sample/live; behind large/t"
     )
-    assert reason_to_wait(large, [small], [], 8) is None
-    assert reason_to_wait(small, [large], holding(4), 13) is None
+    assert reason_to_wait(large, "local", [run_with("small", small)], [], 8) is None
+    assert reason_to_wait(small, "local", [run_with("large", large)], holding(4), 13) is None
 
 
-def test_the_ticket_of_a_dead_run_holds_nobody_up():
-    assert (
-        reason_to_wait(ticket("alive", 8, waited=1), [ticket("dead", 8, waited=9, silent=4)], [], 8) is None
-    )
+def test_the_ticket_of_a_dead_run_or_for_another_target_holds_nobody_up():
+    others = [run_with("dead", ticket(8, waited=9), silent=4), run_with("far", ticket(8, 9), target="other")]
+    assert reason_to_wait(ticket(8, waited=1), "local", others, [], 8) is None
 
 
 async def test_suites_take_turns_and_waiting_uses_no_clock(prefect, tmp_path, monkeypatch):
@@ -62,6 +67,11 @@ async def test_suites_take_turns_and_waiting_uses_no_clock(prefect, tmp_path, mo
     await until(lambda: waits("many", "held by many/"), "the large suite to queue")
     few = asyncio.create_task(night_of(tests("few", 1), news, site=str(site)))
     await until(lambda: waits("few", "behind many/"), "the small suite to queue")
+    published = runs(Site(name="turns")).list
+    await until(
+        lambda: sum(bool(t.ticket) for run in published().values() for t in run.tests.values()) == 2,
+        "both tickets",
+    )
     opened = datetime.now(UTC)
     gate.open()
     assert all(night.state.is_completed() for night in await asyncio.gather(many, few))
@@ -72,15 +82,16 @@ async def test_suites_take_turns_and_waiting_uses_no_clock(prefect, tmp_path, mo
     assert ledger.read_text().split()[1::2] == ["end"] * 5
     [record] = tmp_path.glob("home/output/records/*/tests/few0.json")
     assert Entry.model_validate_json(record.read_text()).workload.created_at > opened
-    assert not list(tmp_path.glob("home/output/records/queues/*/*"))
     assert prefect.read_global_concurrency_limit_by_name(guard.name).active_slots == 0
 
 
 def test_a_malformed_ticket_is_passed_over(prefect, tmp_path, home):
     site = tmp_path / "site.py"
     site.write_text("from seatrial import *\nsite = Site(name='torn', targets={'local': Local(capacity=1)})")
-    queue = home / "output/records/queues" / lock_name("torn", "local")
+    queue = home / "output/records/live/torn"
     queue.mkdir(parents=True)
     (queue / "cut.json").write_text('{"run_id": ')
-    (queue / "naive.json").write_text(ticket("other", 1, waited=1).model_dump_json().replace("Z", ""))
+    (queue / "naive.json").write_text(
+        run_with("other", ticket(1, waited=1)).model_dump_json().replace("Z", "")
+    )
     assert run_tests(Test(name="a", run="true"), site=str(site)).verdicts == {"a": "passed"}

@@ -12,7 +12,8 @@ from seatrial.flows.janitor import sweep
 from seatrial.flows.starts import recording_failure
 from seatrial.plan.build import prepare
 from seatrial.plan.options import RunOptions, parse_keep
-from seatrial.records import kept, suite_starts
+from seatrial.records import suite_starts
+from seatrial.records.hardware import kept_workloads
 from seatrial.records.run_record import RunRecord
 from seatrial.spec.errors import BadInput
 from seatrial.spec.workload import Workdir
@@ -119,11 +120,11 @@ async def test_every_kind_of_failure_is_kept_and_nothing_else(prefect):
     tomorrow = night.results["fine"].date + timedelta(1)
     assert (await night_of(suite_of(*tests), only="check", date=tomorrow)).verdicts == {"check": "failed"}
 
-    for each in kept.read(site.output_root, site.name).values():
-        kept.add(site.output_root, site.name, each.model_copy(update={"until": each.since}))
+    for each in kept_workloads(site).list().values():
+        kept_workloads(site).put(each.name, each.model_copy(update={"until": each.since}))
     swept = await sweep(site, False)
     assert (len(swept.removed), swept.leaks) == (3, [])
-    assert (await site.backend("local").owned(), kept.read(site.output_root, site.name)) == ([], {})
+    assert (await site.backend("local").owned(), kept_workloads(site).list()) == ([], {})
 
 
 async def test_kept_hardware_counts_against_capacity_until_it_expires(prefect, tmp_path):

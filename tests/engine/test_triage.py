@@ -4,13 +4,15 @@ import os
 import socket
 import sys
 from datetime import UTC, date, datetime
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from seatrial import Result, Rule, Site, Test
-from seatrial.engine.results import Retries
+from seatrial.engine.results import will_retry
+from seatrial.engine.test_run import TestRun
 from seatrial.engine.validate import _triage
 from seatrial.judge.incidents import MANY_TESTS, describe
 from seatrial.spec.events import HostExit
@@ -119,15 +121,14 @@ def fault(n, **fields):
 
 
 def test_retries_stop_during_an_incident():
-    retries = Retries()
-    retries.left = {f"t{n}": 2 for n in range(99)}
-    assert [retries.will_retry(fault(n)) for n in range(6)] == [True] * 4 + [False] * 2
-    assert retries.will_retry(fault(0))  # as the history was told
-    assert retries.will_retry(fault(6, target="h100"))
-    assert all(retries.will_retry(fault(n, cause="preempted")) for n in range(10, 20))
+    retries = partial(will_retry, test_runs={f"t{n}": TestRun(retries_left=2) for n in range(99)})
+    assert [retries(fault(n)) for n in range(6)] == [True] * 4 + [False] * 2
+    assert retries(fault(0))  # as the history was told
+    assert retries(fault(6, target="h100"))
+    assert all(retries(fault(n, cause="preempted")) for n in range(10, 20))
     for n in range(4):
-        retries.will_retry(fault(n, verdict="passed"))
-    assert retries.will_retry(fault(7))
+        retries(fault(n, verdict="passed"))
+    assert retries(fault(7))
 
 
 def test_an_incident_is_told_once():

@@ -65,7 +65,7 @@ async def test_without_events_the_first_look_comes_soon(monkeypatch):
     monkeypatch.setattr(cancellation, "get_events_subscriber", no_events)
     monkeypatch.setattr(cancellation.Cancellation, "_read_states", look)
     looked = asyncio.Event()
-    with cancellation.Cancellation(None).watching("subflow", "test", asyncio.current_task()):
+    with cancellation.Cancellation(None, print).watching("subflow", "test"):
         await until(looked.is_set, "a look")
 
 
@@ -73,7 +73,7 @@ async def test_an_answer_about_eviction_holds_for_one_shutdown_only(monkeypatch)
     async def is_evicted(flow_run):
         return answers.pop(0)
 
-    answers, watcher = [True, False], cancellation.Cancellation(None)
+    answers, watcher = [True, False], cancellation.Cancellation(None, print)
     monkeypatch.setattr(cancellation.restarts, "is_evicted", is_evicted)
     assert await watcher.is_evicted() and await watcher.is_evicted()
     monkeypatch.setattr(cancellation, "SHUTDOWN_SECONDS", -1)

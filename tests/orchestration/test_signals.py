@@ -86,7 +86,7 @@ def test_a_signal_behind_an_error_of_prefects_is_no_verdict(prefect, monkeypatch
             await subflow._attempt(run, test)
         live = list(run.workloads.live)
         await run.workloads.delete(workload)
-        return run.results.latest, bool(live)
+        return run.latest, bool(live)
 
     test = Test(name="quick", run="true")
     monkeypatch.setattr(subflow, step, hit)

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from seatrial.cli import options
 from seatrial.cli.embedded import site_of
 from seatrial.cli.history import Dataset, Days, latest, read_test
-from seatrial.judge.regression import nightly, ran_to_the_end
+from seatrial.history.nights import nightly, ran_to_the_end
 from seatrial.report import text
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import Result

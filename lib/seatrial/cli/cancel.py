@@ -4,7 +4,8 @@ import asyncio
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
-from seatrial.records import kept, live
+from seatrial.records import live
+from seatrial.records.hardware import kept_workloads
 from seatrial.report.status import Row, read_status
 from seatrial.retry import Backoff, poll
 from seatrial.site.model import Site
@@ -63,7 +64,7 @@ async def _stop(site: Site, row: Row) -> None:
 
     async def has_left_its_run() -> bool:
         nonlocal workload
-        run = await asyncio.to_thread(live.read_run, root, site.name, row.run_id)
+        run = await asyncio.to_thread(live.runs(site).get, row.run_id)
         test = run.tests.get(row.id) if run else None
         workload = test.workload if test else workload
         return not test
@@ -77,7 +78,7 @@ async def _stop(site: Site, row: Row) -> None:
             await backend.delete(workload)
         finally:
             await backend.close()
-        await asyncio.to_thread(kept.remove, root, site.name, workload)
+        await asyncio.to_thread(kept_workloads(site).remove, workload)
     elif workload and not (row.run and row.run.is_alive):
         raise BadInput(
             f"the site no longer has target {row.target!r}; the janitor removes {workload} at its expiry"

@@ -5,7 +5,7 @@ import datetime as dt
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
 from seatrial.cli.history import Dataset, days_back_to, latest, of_test, on_date, parse_date, read_test
-from seatrial.history.base import is_judged
+from seatrial.history.nights import was_tried
 from seatrial.report.compare import comparison, rows
 from seatrial.report.terminal import print_table
 from seatrial.spec.errors import BadInput
@@ -44,7 +44,7 @@ def compare(
     results = read_test(opened, dataset, suite, days, test)
     results = of_test(results, latest(results, test, days))
     # A skip or a cancel has nothing to compare.
-    newest = max(results, key=lambda each: (is_judged(each), each.date, each.ended_at))
+    newest = max(results, key=lambda each: (was_tried(each), each.date, each.ended_at))
     after = on_date(results, dates[1]) if dates[1:] else newest
     others = [each for each in results if each is not after]
     if not (dates or others):
@@ -64,4 +64,4 @@ def compare(
 
 def _as_reference(result: Result) -> tuple[bool, bool, bool, dt.date, dt.datetime]:
     """Rank results so that the last pass outside a trial wins or, with no pass, the run before."""
-    return result.passed, is_judged(result), not result.trial, result.date, result.ended_at
+    return result.passed, was_tried(result), not result.trial, result.date, result.ended_at

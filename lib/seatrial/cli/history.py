@@ -9,6 +9,7 @@ from cyclopts import Parameter, validators
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
+from seatrial.history.nights import by_date
 from seatrial.report import text
 from seatrial.report.documents import history_document
 from seatrial.report.terminal import print_table
@@ -138,10 +139,8 @@ def of_test(results: list[Result], last: Result) -> list[Result]:
 
 
 def on_date(results: list[Result], date: dt.date) -> Result:
-    """Return one test's last result of a date. A trial counts only if there is no other."""
-    if not (found := [each for each in results if each.date == date]):
-        dates = ", ".join(
-            map(str, sorted({each.date for each in results}, key=lambda day: abs(day - date))[:3])
-        )
-        raise BadInput(f"{results[0].id!r} has no result of {date}; the nearest are of {dates}")
-    return max(found, key=lambda each: (not each.trial, each.ended_at))
+    """Return the result that stands for one of a test's nights."""
+    if date not in (nights := by_date(results)):
+        nearest = ", ".join(map(str, sorted(nights, key=lambda day: abs(day - date))[:3]))
+        raise BadInput(f"{results[0].id!r} has no result of {date}; the nearest are of {nearest}")
+    return nights[date]

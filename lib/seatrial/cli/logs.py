@@ -79,9 +79,7 @@ def logs(
 
 def _live_test(site: Site, suite: str | None, test: str) -> tuple[live.LiveRun, str] | None:
     """Return the run and the id of the live test that is meant. Of several runs, the one that changed last counts."""
-    runs = [
-        run for run in live.read(site.output_root, site.name) if run.is_alive and suite in (None, run.suite)
-    ]
+    runs = [run for run in live.runs(site).list().values() if run.is_alive and suite in (None, run.suite)]
     ids = pick(test, {id for run in runs for id in run.tests})
     found = [(run, id) for run in runs for id in ids if id in run.tests]
     if len(ids) > 1:
@@ -98,7 +96,7 @@ def _following(site: Site, run: live.LiveRun, id: str, host: str | None) -> Iter
     said = None
     while True:
         # In this order: once the test is gone from its run's file, all its logs are stored.
-        now = live.read_run(site.output_root, site.name, run.run_id)
+        now = live.runs(site).get(run.run_id)
         test = now.tests.get(id) if now else None
         if test and test.output and test.output not in outputs:
             outputs.append(test.output)
@@ -126,11 +124,9 @@ def _following(site: Site, run: live.LiveRun, id: str, host: str | None) -> Iter
 
 
 def _recorded(root: str, run_id: str, id: str) -> Result | None:
-    import asyncio
+    from seatrial.records.run_record import RunRecord  # it is slow to import
 
-    from seatrial.records.run_record import RunRecord
-
-    entry = asyncio.run(RunRecord(root, run_id).entry(id))
+    entry = RunRecord(root, run_id).stored_entry(id)
     return entry.result if entry else None
 
 

@@ -69,7 +69,10 @@ def quarantine(
         entry = store.Quarantine(suite=suite, glob=glob, reason=one_line(reason), until=last, exact=exact)
         entry.owner, entry.ticket = one_line(owner or "") or None, one_line(ticket or "") or None
         store.add(opened, entry)
-    listed = store.read(opened, suite)
+    damaged: list[str] = []
+    listed = store.read(opened, suite, damaged)
+    for line in damaged:
+        output.warn(line)
     if json:
         output.print_json(
             [

@@ -14,7 +14,7 @@ from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site
 from seatrial.cli.stopping import run_until_stopped
 from seatrial.cli.ui import own_command
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.plan.options import RunOptions, parse_keep
 from seatrial.plan.workdir import pack
 from seatrial.report.documents import run_document

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from seatrial import storage
 from seatrial.engine.results import CANCELLED, error_fields
 from seatrial.engine.run import Run
+from seatrial.engine.test_run import Action, Change, change_since, next_action
 from seatrial.judge.own_checks import describe_exception
 from seatrial.orchestration.signals import cancel_behind, signal_behind, uninterrupted
 from seatrial.records.run_record import Entry
@@ -19,85 +19,54 @@ from seatrial.spec.workload import Workload
 
 
 async def recorded_result(run: Run, test: Test) -> Result | None:
-    """Return the result that keeps a test from running again. This is how Retry picks its tests.
-
-    After a crash that is any result but an error. After a person's Retry it is only a pass, and only if the
-    test has not been edited since.
-    """
-    try:
-        entry = await _entry_for_this_round(run, test)
-    except InfraError:
-        return None  # the attempt meets the same error, and reports it
-    if not (entry and entry.result and entry.round == run.record.header.round):
-        return None
-    asked_again = test.id in run.results.latest  # by a flow of the user's, which has seen this result
-    return (
-        entry.result if entry.result.passed or not (asked_again or entry.result.verdict == "error") else None
-    )
+    """Return the result that keeps a test from running again."""
+    with suppress(InfraError):  # the attempt meets the same error, and reports it
+        action, entry = await _decide(run, test, asked_again=bool(run.test_runs[test.id].result))
+        return entry.result if entry and action == "done" else None
+    return None
 
 
-async def _entry_for_this_round(run: Run, test: Test) -> Entry | None:
-    """Return a test's entry, moved into this round if its attempt passed or only needs to be judged again."""
-    entry = await run.record.entry(test.id)
-    if not entry or entry.round == run.record.header.round or not await _ran_the_same(run, test, entry):
-        return entry
-    result = entry.result
-    changes: dict[str, Any] = {"round": run.record.header.round}
-    edited = not test.has_definition_of(entry.written or entry.workload.test)
-    if edited or (result and result.passed and await _has_newer_reference(run, test, result)):
-        if entry.written or not (_can_be_judged_again(entry) if result else entry.outcome):
-            return entry
+async def _decide(run: Run, test: Test, asked_again: bool) -> tuple[Action, Entry | None]:
+    """Return a test's next action and its entry, which moves into this round unless a new attempt is due."""
+    entry, round = await run.record.entry(test.id), run.record.header.round
+    change = await _change(run, test, entry) if entry and entry.round != round else "nothing"
+    action = next_action(entry, round, change, asked_again)
+    if not entry or entry.round == round or action == "start":
+        return action, entry
+    # A workload that is adopted stays in its round until it is seen, so that its loss is not this round's.
+    changes: dict[str, Any] = {"round": entry.round if action == "adopt" else round}
+    if change == "checks":
         changes |= {
             "workload": entry.workload.model_copy(update={"test": test}),
             "result": None,
-            "revision": entry.revision + bool(result),
-            "has_failed": entry.has_failed and not edited,
-            "steps_passed": result.passed if result else entry.steps_passed,
+            "revision": entry.revision + bool(entry.result),
+            "has_failed": entry.has_failed and test.has_definition_of(entry.test),
+            "steps_passed": entry.result.passed if entry.result else entry.steps_passed,
         }
-    elif not (result.passed if result else entry.outcome):
-        return entry
     entry = entry.model_copy(update=changes)
     await run.warnings.warn_on_error(test.id, "carry its attempt over", run.record.save(entry))
-    return entry
+    return action, entry
 
 
-async def _ran_the_same(run: Run, test: Test, entry: Entry) -> bool:
-    """Say whether an attempt ran what the test would run now, on the same outputs of the tests that it needs."""
-    try:
+async def _change(run: Run, test: Test, entry: Entry) -> Change:
+    needs, passed = None, entry.result if entry.stage == "passed" else None
+    with suppress(BadInput):
         needs = tuple([await _output_of(run, test, id) for id in test.needs])
-    except BadInput:
-        return False
-    written = entry.written or entry.workload.test
-    return needs == entry.workload.needs and test.has_definition_of(written, ignoring_checks=True)
-
-
-async def _has_newer_reference(run: Run, test: Test, result: Result) -> bool:
-    others = [await run.record.entry(id) for id in test.compared_with]
-    return any(other and other.workload.created_at > result.ended_at for other in others)
-
-
-def _can_be_judged_again(entry: Entry) -> bool:
-    """Say whether only checks decided a result, from files that no other attempt can have overwritten."""
-    workload, result = entry.workload, entry.result
-    shared = [
-        s.path for s in workload.sources if s.path and (storage.is_url(s.path) or s.path.startswith("/"))
-    ]
-    by_checks = bool(result and (result.passed or result.cause in ("check", "numerics")))
-    ran_well = bool(entry.outcome and entry.outcome.succeeded)
-    return by_checks and ran_well and all(workload.run_name in path for path in shared)
+    references = [await run.record.entry(id) for id in test.compared_with]
+    is_newer = passed and any(other and other.workload.created_at > passed.ended_at for other in references)
+    return change_since(entry, test, needs, bool(is_newer))
 
 
 async def start_or_resume(run: Run, test: Test) -> Workload:
     """Return the workload of the attempt that passed, or of the one that is under way, or else of a new one."""
-    entry = await _entry_for_this_round(run, run.tests[test.id])
-    is_current = entry and entry.round == run.record.header.round
-    if entry and is_current and (entry.result.passed if entry.result else entry.outcome):
+    action, entry = await _decide(run, run.tests[test.id], asked_again=True)
+    if entry and (
+        action in ("done", "judge") or (action == "adopt" and await run.workloads.adopt(entry.workload))
+    ):
         return entry.workload
     if entry and not entry.result:
-        if entry.ending or not (is_current or await _ran_the_same(run, run.tests[test.id], entry)):
+        if action == "start":
             await run.workloads.delete(entry.workload)
-        elif await run.workloads.adopt(entry.workload):
-            return entry.workload
         await _record_as_lost(run, entry)
     image = await run.images.pinned(test)
     async with run.capacity.reserved(test):
@@ -140,12 +109,12 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         in_doubt = result and result.verdict == "error" and result.exit_code
         entry.has_failed = last.has_failed or bool(in_doubt or (result and result.verdict == "failed"))
         # Only the same definition, on the same inputs, can be flaky.
-        unedited = written.has_definition_of(last.written or last.workload.test)
+        unedited = written.has_definition_of(last.test)
         entry.has_failed &= unedited and workload.needs == last.workload.needs
         ran = result.duration.total_seconds() if result and result.duration else 0
         entry.lost_seconds = last.lost_seconds + ran
     await run.record.save(entry)
-    run.results.history.new_attempts.add((test.id, workload.attempt))
+    run.test_runs[test.id].created.add(workload.attempt)
     return workload
 
 
@@ -203,8 +172,8 @@ def as_steps_error(error: BaseException) -> InfraError | StepsError:
 
 def is_raised_by_steps(run: Run, test: Test, error: BaseException) -> bool:
     """Say whether an exception, even a cancel or an exit, comes from a test's running steps and is no shutdown."""
-    is_shutdown = signal_behind(error) or run.cancellation.is_stopping(test.id)
-    return test.id in run.results.in_steps and not is_shutdown
+    test_run = run.test_runs[test.id]
+    return bool(test_run.steps) and not (signal_behind(error) or test_run.is_stopping)
 
 
 async def release(run: Run, workload: Workload) -> None:
@@ -218,7 +187,7 @@ async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
     """Delete a workload and record why, after an error or a stop. After an eviction it is left running."""
     if not isinstance(reason, Exception) and is_raised_by_steps(run, workload.test, reason):
         reason = as_steps_error(reason)
-    for_good = isinstance(reason, Exception) or workload.test.id in run.cancellation.cancelled_tests
+    for_good = isinstance(reason, Exception) or run.test_runs[workload.test.id].is_cancelled
     if not for_good and await run.cancellation.is_evicted():
         return
     may_be_kept = workload.keep and isinstance(reason, StepsError)  # decided when its result is saved

@@ -11,31 +11,21 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from prefect import Flow, State, get_client, get_run_logger
+from prefect import Flow, State, get_client
 from prefect.client.schemas.objects import FlowRun
 
 from seatrial.engine import attempts
-from seatrial.engine.capacity import CapacityQueue
-from seatrial.engine.images import Images
-from seatrial.engine.progress import Warnings
-from seatrial.engine.results import Results
 from seatrial.engine.run import Run
-from seatrial.engine.workloads import Workloads
 from seatrial.orchestration import compat, restarts, subflows
-from seatrial.orchestration.cancellation import Cancellation
 from seatrial.orchestration.signals import uninterrupted
 from seatrial.plan import provenance, validation
 from seatrial.plan.build import RunLabels, load_secrets
 from seatrial.records import quarantine
-from seatrial.records.baselines import Baselines
-from seatrial.records.leases import Leases
-from seatrial.records.live import LiveTests
 from seatrial.records.run_record import Entry, RunRecord
 from seatrial.report import notify
 from seatrial.site.block import load_site
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.masking import Masker
 from seatrial.spec.names import distinct_slug
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
@@ -84,7 +74,7 @@ async def run_for(test: Test, site: str | None) -> Run:
             raise BadInput(*refused)
         await add_tests(run, [test], secrets)
         # A test's own steps may provision a changed copy of it.
-        if run.tests[test.id].model_dump() != test.model_dump() and test.id not in run.results.in_steps:
+        if run.tests[test.id].model_dump() != test.model_dump() and not run.test_runs[test.id].steps:
             raise BadInput(f"test {test.id!r}: duplicate id in this flow run; give each test its own name")
     return run
 
@@ -149,36 +139,17 @@ async def _create(
     commit, dirty = await asyncio.to_thread(provenance.commit_of, labels.file)
     started = {"started_by": provenance.started_by(flow_run), "commit": commit, "dirty": dirty}
     labels = labels.model_copy(update={"link": compat.ui_url(flow_run), **started})
-    is_deployed = any(each.deployment_id for _, each in compat.enclosing_flows())
-    tests: dict[str, Test] = {}
-    masker = Masker()
-    warnings = Warnings(masker, get_run_logger())
-    workloads = Workloads(site, masker.secrets, warnings)
-    baselines = Baselines(site, labels.suite, labels.dataset, record, tests)
-    live = LiveTests(site.name, labels.suite, labels.trial, record, tests)
-    return Run(
-        flow_run,
-        site,
-        labels,
-        tests,
-        record,
-        masker,
-        warnings,
-        workloads,
-        Results(site, labels, tests, record, masker, warnings, baselines, workloads, live),
-        CapacityQueue(site, labels.suite, record.run_id, workloads),
-        Images(site, record),
-        baselines,
-        subflows.Subflows(),
-        Cancellation(flow_run),
-        live,
-        None if is_deployed else Leases(site, record.run_id, str(flow_run.id)),
-    )
+    return Run(flow_run, site, labels, record)
 
 
 async def _start(run: Run, tests: Sequence[Test], secrets: Mapping[str, str]) -> None:
     async def read_quarantines() -> None:
-        run.results.quarantines = await asyncio.to_thread(quarantine.read, run.site, run.labels.suite)
+        damaged: list[str] = []
+        run.results.quarantines = await asyncio.to_thread(
+            quarantine.read, run.site, run.labels.suite, damaged
+        )
+        if damaged:
+            raise InfraError("; ".join(damaged))
 
     await run.warnings.warn_on_error(run.labels.suite, "read the quarantine", read_quarantines())
     await add_tests(run, tests, secrets)
@@ -191,11 +162,7 @@ async def _start(run: Run, tests: Sequence[Test], secrets: Mapping[str, str]) ->
             await run.warnings.warn_on_error(run.labels.suite, "notify the team", message)
         raise error
 
-    def cancel(test_id: str) -> None:
-        if not run.cancellation.cancel_test(test_id):
-            run.live.remove(test_id)
-
-    await asyncio.to_thread(run.live.start, cancel)
+    await asyncio.to_thread(run.live.start, run.cancel_test)
 
 
 async def _resume(run: Run) -> int:
@@ -211,7 +178,7 @@ async def _resume(run: Run) -> int:
             # A cancel that the last process never saw still counts, but not after a Retry.
             for subflow in await subflows.unfinished_subflows(client, run.flow_run.id) if count else []:
                 if subflow.state and subflow.state.is_cancelling():
-                    run.cancellation.cancelled_tests.add(subflow.name)
+                    run.cancel_test(subflow.name)
 
     await run.warnings.warn_on_error(run.labels.suite, "find out why the run began again", read_states())
     await _close_subflows(run)
@@ -236,8 +203,7 @@ async def _finish(run: Run) -> None:
     # Prefect's own retries, of this flow or its parent, cannot be told from a crash later, so end it now.
     if run.flow_run.empirical_policy.retries or run.flow_run.parent_task_run_id:
         await _end_round(run)
-    results = [run.results.latest[id] for id in run.tests if id in run.results.latest]
-    message = notify.of_suite(run.site, run.labels.team, results, list(run.workloads.live))
+    message = notify.of_suite(run.site, run.labels.team, list(run.latest.values()), list(run.workloads.live))
     await run.warnings.warn_on_error(run.labels.suite, "notify the team", message)
 
 
@@ -266,7 +232,7 @@ async def _end_round(run: Run) -> None:
 
 async def _close_subflows(run: Run) -> None:
     async def result_of(test_id: str) -> Result | None:
-        return run.results.latest.get(test_id) or await run.record.current_result(test_id)
+        return run.test_runs[test_id].result or await run.record.current_result(test_id)
 
     closing = subflows.close_leftovers(run.flow_run, result_of)
     await run.warnings.warn_on_error(run.labels.suite, "close the subflows that were left open", closing)

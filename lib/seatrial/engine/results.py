@@ -3,39 +3,34 @@
 import asyncio
 import datetime as dt
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from seatrial import storage
-from seatrial.engine.progress import Warnings
-from seatrial.engine.workloads import Workloads
+from seatrial.engine.test_run import TestRun
 from seatrial.judge.differences import compare_with_earlier_images, since_last_pass
 from seatrial.judge.incidents import is_in_incident
-from seatrial.plan.build import RunLabels
 from seatrial.records import packages
-from seatrial.records.baselines import Baselines
 from seatrial.records.history_writer import HistoryWriter
-from seatrial.records.live import LiveTests
 from seatrial.records.quarantine import Quarantine, covering
-from seatrial.records.run_record import Entry, RunRecord, output_bytes
-from seatrial.site.model import Site
+from seatrial.records.run_record import Entry, output_bytes
 from seatrial.spec.errors import InfraError, StepsError
-from seatrial.spec.masking import Masker
 from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Result, Verdict
-from seatrial.spec.test import LABELS, Test
+from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
 from seatrial.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from seatrial.engine.run import Run
 
 T = TypeVar("T")
 
 CANCELLED: dict[str, Any] = {"verdict": "cancelled", "headline": "cancelled"}
-# The fields that a stored fingerprint leaves out. The image is compared by digest.
-UNFINGERPRINTED = {"image", "target", "group", "owner", "dimensions", "notes", "after"}
 SPEC_LENGTH = 120
 _SLOW_THREADS = ThreadPoolExecutor(3, "results")
 
@@ -57,75 +52,48 @@ def error_fields(error: Exception) -> dict[str, Any]:
     return {"verdict": "error", "headline": headline, "cause": cause, "blame": "infra", "retry": retry}
 
 
-class Retries:
-    """Decides which errors are retried automatically."""
-
-    def __init__(self) -> None:
-        self.left: dict[str, int] = {}  # by test id, while `run_test` runs it
-        # Each test's last error, and whether it is part of an incident.
-        self._errors: dict[str, tuple[Result, bool]] = {}
-
-    def will_retry(self, result: Result) -> bool:
-        """Say whether another attempt follows. The answer never changes, since the history stores it."""
-        if result.verdict != "error":
-            self._errors.pop(result.id, None)
-            return False
-        known = self._errors.get(result.id)
-        if not known or (known[0].attempts, known[0].ended_at) != (result.attempts, result.ended_at):
-            others = [error for error, _ in self._errors.values() if error.id != result.id]
-            known = self._errors[result.id] = (result, is_in_incident(result, others))
-        return result.retry and not known[1] and self.left.get(result.id, 0) > 0
+def will_retry(result: Result, test_runs: Mapping[str, TestRun]) -> bool:
+    """Say whether another attempt follows by itself. The answer never changes, since the history stores it."""
+    own = test_runs[result.id]
+    known, own.error = own.error, result if result.verdict == "error" else None
+    if own.error and not (known and (known.attempts, known.ended_at) == (result.attempts, result.ended_at)):
+        others = [each.error for each in list(test_runs.values()) if each.error and each is not own]
+        own.is_in_incident = is_in_incident(result, others)
+    return bool(own.error and result.retry and not own.is_in_incident and own.retries_left)
 
 
 class Results:
     """Makes and stores the results of one run."""
 
-    def __init__(
-        self,
-        site: Site,
-        labels: RunLabels,
-        tests: Mapping[str, Test],
-        record: RunRecord,
-        masker: Masker,
-        warnings: Warnings,
-        baselines: Baselines,
-        workloads: Workloads,
-        live: LiveTests,
-    ) -> None:
-        self._workloads, self._live = workloads, live
-        self._site, self._labels, self._tests, self._record = site, labels, tests, record
-        self._masker, self._warnings, self._baselines = masker, warnings, baselines
-        self.history = HistoryWriter(site, labels.dataset, record.resumed)
-        self.retries = Retries()
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._history = HistoryWriter(run.site, run.labels.dataset)
         self.quarantines: list[Quarantine] = []
-        # The tests whose steps are running, by id, each with its result so far, which the steps may yet fail.
-        self.in_steps: dict[str, Result | None] = {}
-        self.latest: dict[str, Result] = {}  # by test id
 
     def of_test(self, test: Test, verdict: Verdict, headline: str, **fields: Any) -> Result:
         """Make a result with the labels of the run and of the test."""
-        reused, workdir = self._labels.reused, self._labels.workdir
-        labels = self._labels.of_results | {
+        reused, workdir = self._run.labels.reused, self._run.labels.workdir
+        labels = self._run.labels.of_results | {
             "id": test.id,
-            "run_id": self._record.run_id,
-            "date": self._record.header.date,
-            "site": self._site.name,
+            "run_id": self._run.id,
+            "date": self._run.date,
+            "site": self._run.site.name,
             "target": test.target,
-            "project": getattr(self._site.targets.get(test.target), "project", None),
+            "project": getattr(self._run.site.targets.get(test.target), "project", None),
             "accelerator": test.accelerator,
             "replicas": test.replicas,
             "group": test.group,
-            "owner": test.owner or self._labels.owner,
+            "owner": test.owner or self._run.labels.owner,
             "dimensions": test.dimensions,
             "after": test.predecessors,
-            "definition": fingerprint(test.model_dump_json(exclude=UNFINGERPRINTED, exclude_defaults=True)),
+            "definition": test.fingerprint,
             "spec": self._spec(test),
             "quarantine": self._quarantine(test, verdict),
             "reused": {id: reused[id] for id in test.needs if id in reused},
             "workdir": workdir and workdir.digest,
             "ended_at": dt.datetime.now(dt.UTC),
         }
-        return Result(verdict=verdict, headline=one_line(self._masker.text(headline)), **labels | fields)
+        return Result(verdict=verdict, headline=one_line(self._run.masker.text(headline)), **labels | fields)
 
     def of_attempt(self, workload: Workload, verdict: Verdict, headline: str, **fields: Any) -> Result:
         """Make a result with the labels of the attempt too."""
@@ -138,30 +106,32 @@ class Results:
     def failed_in_steps(self, result: Result, error: StepsError) -> Result:
         """Turn a pass into a failure of the test's steps. Any other result is returned unchanged."""
         fields = error_fields(error)
-        fields |= {"headline": one_line(self._masker.text(fields["headline"])), "flaky": False}
+        fields |= {"headline": one_line(self._run.masker.text(fields["headline"])), "flaky": False}
         return result.model_copy(update=fields) if result.passed else result
 
     def _spec(self, test: Test) -> dict[str, str]:
-        fields = test.model_dump(mode="json", exclude=LABELS, exclude_defaults=True)
-        fields |= {f"env.{name}": value for name, value in fields.pop("env", {}).items()}
         texts = {
-            name: json.dumps(value, ensure_ascii=False, sort_keys=True) for name, value in fields.items()
+            name: json.dumps(value, ensure_ascii=False, sort_keys=True)
+            for name, value in test.definition().items()
         }
         return {
-            name: self._masker.text(text) if len(text) <= SPEC_LENGTH else f"#{fingerprint(text)}"
+            name: self._run.masker.text(text) if len(text) <= SPEC_LENGTH else f"#{fingerprint(text)}"
             for name, text in texts.items()
         }
 
     def _quarantine(self, test: Test, verdict: Verdict) -> str | None:
         """Return the test's quarantine reason. A test skipped only for quarantined prerequisites inherits theirs."""
-        if entry := covering(self.quarantines, test.id, self._record.header.date, self._labels.all_ids):
+        if entry := covering(self.quarantines, test.id, self._run.date, self._run.labels.all_ids):
             return entry.description
         unmet = self.unmet_needs(test)
         excused = verdict == "skipped" and unmet and all(need.quarantine for need in unmet)
         return unmet[0].quarantine if excused else None
 
     def unmet_needs(self, test: Test) -> list[Result]:
-        return [self.latest[id] for id in test.needs if id in self.latest and not self.latest[id].passed]
+        return [result for result in self._of(test.needs) if not result.passed]
+
+    def _of(self, ids: Iterable[str]) -> list[Result]:
+        return [result for id in ids if (result := self._run.test_runs[id].result)]
 
     async def save(self, result: Result, entry: Entry | None = None, replaced: bool = False) -> Result:
         """Store a result. The record is written last, so a process that dies half-way leaves it to be redone.
@@ -172,7 +142,7 @@ class Results:
         if entry:
             # First, since no later process looks at the workload of an attempt that has a result.
             result = await self._keep_or_delete(entry.workload, result)
-            if result.passed and result.id in self._labels.all_needed:
+            if result.passed and result.id in self._run.labels.all_needed:
                 with suppress(OSError):
                     size = await in_slow_thread(output_bytes, entry.workload.output)
                     entry = entry.model_copy(update={"output_bytes": size})
@@ -180,13 +150,14 @@ class Results:
             if result.verdict == "failed":
                 changes = await self._changes(entry.workload.test, result)
                 result = result.model_copy(update={"changes": changes})
-        warn_on_error, warnings = self._warnings.warn_on_error, self._warnings.pending
+        warn_on_error, warnings = self._run.warnings.warn_on_error, self._run.warnings.pending
 
         def with_warnings() -> Result:
             return result.model_copy(update={"warnings": (*result.warnings, *warnings[result.id])})
 
-        retried = result.verdict == "error" if replaced else self.retries.will_retry(result)
-        add = in_slow_thread(self.history.add, with_warnings(), retried)
+        retried = result.verdict == "error" if replaced else will_retry(result, self._run.test_runs)
+        inherited = self._run.record.resumed and result.attempts not in self._run.test_runs[result.id].created
+        add = in_slow_thread(self._history.add, with_warnings(), retried, inherited)
         await warn_on_error(result.id, "add the result to the history", add)
         if entry:
             file = f"{entry.workload.output}result.json"
@@ -194,21 +165,21 @@ class Results:
             await warn_on_error(result.id, f"keep the script's own {file}", rename)
             write = asyncio.to_thread(storage.write, file, with_warnings().model_dump_json(indent=2).encode())
             await warn_on_error(result.id, f"write {file}", write)
-            round = entry.round if replaced else self._record.header.round
-            save = self._record.save(entry.model_copy(update={"result": with_warnings(), "round": round}))
+            round = entry.round if replaced else self._run.record.header.round
+            save = self._run.record.save(entry.model_copy(update={"result": with_warnings(), "round": round}))
             await warn_on_error(result.id, "record the result", save)
         result = with_warnings()
         del warnings[result.id]
         if not replaced:
-            self.latest[result.id] = result
+            self._run.test_runs[result.id].result = result
         if not (replaced or retried):
-            self._live.remove(result.id)
+            self._run.live.remove(result.id)
         return result
 
     async def _keep_or_delete(self, workload: Workload, result: Result) -> Result:
-        if not (workload.keep and workload.name in self._workloads.live):
+        if not (workload.keep and workload.name in self._run.workloads.live):
             return result
-        kept = await self._workloads.keep_or_delete(workload, result.verdict == "failed")
+        kept = await self._run.workloads.keep_or_delete(workload, result.verdict == "failed")
         return (
             result.model_copy(update={"kept_until": kept.until, "enter": tuple(kept.enter)})
             if kept
@@ -218,14 +189,12 @@ class Results:
     async def _changes(self, test: Test, result: Result) -> tuple[str, ...]:
         """Say what differs from the test's last pass, and from tonight's earlier tests with the same script."""
         same_script = [
-            id for id in test.predecessors if id in self._tests and self._tests[id].run == test.run
+            id for id in test.predecessors if id in self._run.tests and self._run.tests[id].run == test.run
         ]
-        changes = compare_with_earlier_images(
-            result, [self.latest[id] for id in same_script if id in self.latest]
-        )
+        changes = compare_with_earlier_images(result, self._of(same_script))
         with suppress(InfraError):  # recording the result meets the same trouble, and reports it
-            past = await in_slow_thread(self._baselines.past, test)
-            load = partial(packages.load, self._site.output_root)
+            past = await in_slow_thread(self._run.baselines.past, test)
+            load = partial(packages.load, self._run.site.output_root)
             changes = await in_slow_thread(since_last_pass, result, past, load) + changes
         return tuple(changes)
 

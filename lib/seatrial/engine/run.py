@@ -1,15 +1,18 @@
 """One run of a suite, a bisect or a flow of the user's: its identity, and the objects that its tests share."""
 
 import datetime as dt
-from dataclasses import dataclass
+from collections import defaultdict
 
+from prefect import get_run_logger
 from prefect.client.schemas.objects import FlowRun
 
 from seatrial.engine.capacity import CapacityQueue
 from seatrial.engine.images import Images
 from seatrial.engine.progress import Warnings
 from seatrial.engine.results import Results
+from seatrial.engine.test_run import TestRun
 from seatrial.engine.workloads import Workloads
+from seatrial.orchestration import compat
 from seatrial.orchestration.cancellation import Cancellation
 from seatrial.orchestration.subflows import Subflows
 from seatrial.plan.build import RunLabels
@@ -19,34 +22,40 @@ from seatrial.records.live import LiveTests
 from seatrial.records.run_record import RunRecord
 from seatrial.site.model import Site
 from seatrial.spec.masking import Masker
+from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 
 
-@dataclass
 class Run:
-    flow_run: FlowRun
-    site: Site
-    labels: RunLabels
-    tests: dict[str, Test]  # by id; a flow of the user's adds each as it comes to it
-
-    record: RunRecord
-    masker: Masker
-    warnings: Warnings
-    workloads: Workloads
-    results: Results
-    capacity: CapacityQueue
-    images: Images
-    baselines: Baselines
-    subflows: Subflows
-    cancellation: Cancellation
-    live: LiveTests
-    leases: Leases | None  # a deployed run has none, since Prefect hears of its death
-
-    @property
-    def id(self) -> str:
-        """The id of the run's record. It is the flow run's own id, unless another flow called that."""
-        return self.record.run_id
+    def __init__(self, flow_run: FlowRun, site: Site, labels: RunLabels, record: RunRecord) -> None:
+        self.flow_run, self.site, self.labels, self.record = flow_run, site, labels, record
+        self.id = record.run_id  # the flow run's own id, unless another flow called that
+        self.tests: dict[str, Test] = {}  # by id; a flow of the user's adds each as it comes to it
+        self.test_runs: dict[str, TestRun] = defaultdict(TestRun)
+        self.masker = Masker()
+        self.warnings = Warnings(self.masker, get_run_logger())
+        self.workloads = Workloads(site, self.masker.secrets, self.warnings)
+        self.baselines = Baselines(site, labels.suite, labels.dataset, record, self.tests)
+        self.live = LiveTests(site, labels.suite, labels.trial, record, self.tests)
+        self.results = Results(self)
+        self.capacity = CapacityQueue(site, self.id, self.workloads, self.live)
+        self.images = Images(site, record)
+        self.subflows = Subflows()
+        self.cancellation = Cancellation(flow_run, self.cancel_test)
+        # Prefect hears of a deployed run's death.
+        self.leases = None if compat.is_deployed() else Leases(site, self.id, str(flow_run.id))
 
     @property
     def date(self) -> dt.date:
         return self.record.header.date
+
+    @property
+    def latest(self) -> dict[str, Result]:
+        """The result of each test that has one."""
+        return {id: result for id in self.tests if (result := self.test_runs[id].result)}
+
+    def cancel_test(self, test_id: str) -> None:
+        """Cancel a test, from any thread."""
+        self.test_runs[test_id].cancel()
+        if not self.test_runs[test_id].work:
+            self.live.remove(test_id)

@@ -11,7 +11,7 @@ from seatrial.backends.base import Backend, Resource
 from seatrial.engine.prelude import with_prelude
 from seatrial.engine.progress import Warnings
 from seatrial.orchestration.signals import uninterrupted
-from seatrial.records import kept, targets
+from seatrial.records.hardware import Kept, UsedTarget, kept_workloads, name_of_place, used_targets
 from seatrial.retry import Backoff, with_retries
 from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
@@ -35,6 +35,7 @@ class _Connections:
 class Workloads:
     def __init__(self, site: Site, secrets: Mapping[str, str], warnings: Warnings) -> None:
         self._site, self._secrets, self._warnings = site, secrets, warnings
+        self._kept = kept_workloads(site)
         self._by_loop: dict[asyncio.AbstractEventLoop, _Connections] = defaultdict(_Connections)
         self._listed: dict[str, list[Resource]] = {}  # by target
         self._remembered: set[str] = set()  # the targets that the janitor has been told of
@@ -74,7 +75,11 @@ class Workloads:
         await self.backend(workload.target).provision(with_prelude(workload), secrets)
         if workload.target.kind != "local" and (name := workload.test.target) not in self._remembered:
             self._remembered.add(name)
-            remember = asyncio.to_thread(targets.remember, self._site, name, workload.target)
+            remember = asyncio.to_thread(
+                used_targets(self._site).put,
+                name_of_place(workload.target),
+                UsedTarget(name=name, target=workload.target),
+            )
             await self._warnings.warn_on_error(
                 workload.suite, f"note target {name!r} for the janitor", remember
             )
@@ -110,7 +115,7 @@ class Workloads:
             again = with_retries(delete, lambda error: isinstance(error, InfraError), OUTAGE)
             self._connections.deleting[workload.name] = asyncio.create_task(again)
 
-    async def keep_or_delete(self, workload: Workload, has_failed: bool) -> kept.Kept | None:
+    async def keep_or_delete(self, workload: Workload, has_failed: bool) -> Kept | None:
         """Keep a workload that has failed, or else delete it. A kept one is not deleted when the run ends."""
         record = None
 
@@ -128,14 +133,14 @@ class Workloads:
         self._connections.deleting[workload.name] = asyncio.create_task(self._expire(workload, record.until))
         return record
 
-    async def _keep(self, workload: Workload) -> kept.Kept:
-        root, site, now = workload.output_root, workload.site, datetime.now(UTC)
-        if earlier := (await asyncio.to_thread(kept.read, root, site)).get(workload.name):
+    async def _keep(self, workload: Workload) -> Kept:
+        now = datetime.now(UTC)
+        if earlier := await asyncio.to_thread(self._kept.get, workload.name):
             return earlier  # by a process that died before it recorded the verdict
         until = min(now + workload.extra_time, workload.expires_at)
         if not (commands := await self.backend(workload.target).keep(workload, until)):
             raise InfraError("its hosts had already ended")
-        record = kept.Kept(
+        record = Kept(
             name=workload.name,
             run_id=workload.run_id,
             suite=workload.suite,
@@ -145,14 +150,14 @@ class Workloads:
             until=until,
             enter=commands,
         )
-        await asyncio.to_thread(kept.add, root, site, record)
+        await asyncio.to_thread(self._kept.put, record.name, record)
         return record
 
     async def _expire(self, workload: Workload, until: datetime) -> None:
         await asyncio.sleep((until - datetime.now(UTC)).total_seconds())
         with suppress(InfraError, OSError):  # the janitor tries again
             await self.backend(workload.target).delete(workload.name)
-            await asyncio.to_thread(kept.remove, workload.output_root, workload.site, workload.name)
+            await asyncio.to_thread(self._kept.remove, workload.name)
 
     async def of_other_runs(self, test: Test, suite: str, flow_run_id: str) -> list[Resource]:
         """Return the live workloads that other runs of the suite have for this test, but for trials and kept ones."""
@@ -173,8 +178,8 @@ class Workloads:
                 ]
         if not any(other.may_be_kept for other in of_this_test()):
             return of_this_test()
-        with suppress(OSError):
-            names = await asyncio.to_thread(kept.read, self._site.output_root, self._site.name)
+        with suppress(InfraError):
+            names = await asyncio.to_thread(self._kept.list)
             return [other for other in of_this_test() if other.name not in names]
         return []
 

@@ -15,14 +15,13 @@ from seatrial.flows.discover import find_suites
 from seatrial.judge.bisection import Search
 from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Question, ask, is_shift
 from seatrial.plan.build import Plan, make_plan, prepare
-from seatrial.records import paths
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
 from seatrial.spec.workload import dated
-from seatrial.storage import documents
+from seatrial.storage.store import Store
 
 # The search gives up after this many days in a row that took hardware and could not be judged.
 MAX_WASTED = 4
@@ -92,10 +91,10 @@ async def bisect(
         labels = subject.plan.labels.model_copy(update={"trial": True})
         async with open_run(no_waiting, labels, secrets=subject.secrets) as run:
             # Tonight's results must not move the ends of a search that is under way.
-            stored = paths.bisect_question(run.record.root, run.id)
-            if not (question := await asyncio.to_thread(documents.load, stored, Question)):
+            stored = Store(f"{run.record.root}records/{run.id}/", Question)
+            if not (question := await asyncio.to_thread(stored.get, "bisect")):
                 question = await asyncio.to_thread(subject.question, metric, good, bad)
-                await asyncio.to_thread(documents.save, stored, question)
+                await asyncio.to_thread(stored.put, "bisect", question)
             tests = subject.tests
             if question.metric:  # a check could stop the run early, and leave a part of the value
                 tests = [*tests[:-1], tests[-1].model_copy(update={"checks": ()})]
@@ -109,7 +108,7 @@ async def bisect(
 async def _search(question: Question, days: Days, test: Test) -> State[Any]:
     search, wasted = Search(question.good, question.bad), 0
     results: dict[dt.date, Result] = {}
-    again = f"To run the same days again, delete {days.folder}"
+    again = f"To run the same days again, delete {days.store.folder}"
     while wasted < MAX_WASTED and (day := search.next_day()):
         result = results[day] = await days.result(day)
         if result.verdict == "cancelled":

@@ -10,11 +10,10 @@ from seatrial.engine.lifecycle import add_tests
 from seatrial.engine.run import Run
 from seatrial.flows.test import run_test
 from seatrial.plan.bisect import is_judged
-from seatrial.records import paths
-from seatrial.spec.names import distinct_slug, fingerprint
+from seatrial.spec.names import distinct_slug, file_name, fingerprint
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
-from seatrial.storage import documents
+from seatrial.storage.store import Store
 
 
 class Day(BaseModel):
@@ -32,11 +31,12 @@ class Days:
             each.model_dump_json() for test in tests for each in (test, run.site.targets[test.target])
         ]
         unique = fingerprint(run.site.name, *described, length=12)
-        self.folder = paths.bisect_days(run.record.root, run.labels.suite, tests[-1].id, unique)
+        folder = f"{run.labels.suite}/{file_name(tests[-1].id)}-{unique}"
+        self.store = Store(f"{run.record.root}records/bisections/{folder}/", Day)
 
     async def result(self, day: dt.date) -> Result:
-        url, round = f"{self.folder}{day}.json", self._run.record.header.round
-        if kept := await asyncio.to_thread(documents.load, url, Day):
+        round = self._run.record.header.round
+        if kept := await asyncio.to_thread(self.store.get, str(day)):
             # After an eviction an error is reused too, so that the search comes straight to its live workload.
             this_round = (kept.result.run_id, kept.round) == (self._run.id, round)
             if this_round or is_judged(kept.result):
@@ -48,7 +48,7 @@ class Days:
             result = await run_test(test, raise_on_failure=False)
             if result.verdict == "cancelled" or not is_judged(result):
                 break
-        await asyncio.to_thread(documents.save, url, Day(result=result, round=round))
+        await asyncio.to_thread(self.store.put, str(day), Day(result=result, round=round))
         return result
 
 

@@ -13,18 +13,17 @@ from prefect import State, flow, get_client, get_run_logger
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.states import Completed, Crashed, Failed
 
-from seatrial import storage
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.lifecycle import site_for, this_flow_run
 from seatrial.orchestration.schedules import cancel_if_overdue
 from seatrial.orchestration.subflows import unfinished_subflows
-from seatrial.records import kept, live, targets
+from seatrial.records import live
+from seatrial.records.hardware import Kept, kept_workloads, name_of_place, used_targets
 from seatrial.records.history_writer import catch_up
-from seatrial.records.kept import Kept
 from seatrial.records.leases import dead_runs
 from seatrial.report import notify
 from seatrial.site.model import Site
-from seatrial.spec.errors import explain
+from seatrial.spec.errors import InfraError, explain
 from seatrial.spec.text import one_line
 
 PAGE = 200  # the most runs that Prefect gives at once
@@ -61,8 +60,8 @@ async def sweep(site: Site, dry_run: bool) -> Sweep:
     await _sweep_former_targets(site, dry_run, report)
     await asyncio.to_thread(_add_unrecorded_results, site, dry_run, report)
     if not dry_run:
-        with suppress(OSError):  # only `status` reads them, and it passes over these
-            await asyncio.to_thread(live.remove_abandoned, site.output_root, site.name)
+        with suppress(InfraError):  # only `status` reads them, and it passes over these
+            await asyncio.to_thread(live.remove_abandoned, site)
     if site.notify and not dry_run:
         await _notify(site, report)
     return report
@@ -80,24 +79,25 @@ async def sweep_dead_runs(site: Site) -> Sweep:
 
 async def _new_sweep(site: Site) -> Sweep:
     try:
-        return Sweep(kept=await asyncio.to_thread(kept.read, site.output_root, site.name))
-    except OSError as error:
+        return Sweep(kept=await asyncio.to_thread(kept_workloads(site).list))
+    except InfraError as error:
         return Sweep(problems=[f"could not read which workloads are kept: {explain(error)}"])
 
 
 async def _sweep_former_targets(site: Site, dry_run: bool, report: Sweep) -> None:
     """Sweep each target that has left the site or was moved, and forget it once it has nothing left."""
+    store, present = used_targets(site), set(map(name_of_place, site.targets.values()))
     try:
-        for file, used in await asyncio.to_thread(list, targets.former(site)):
-            problems, as_it_was = (
-                len(report.problems),
-                site.model_copy(update={"targets": {used.name: used.target}}),
-            )
+        for name, file in (await asyncio.to_thread(store.files)).items():
+            if name in present or not (used := await asyncio.to_thread(store.get, name)):
+                continue
+            problems = len(report.problems)
+            as_it_was = site.model_copy(update={"targets": {used.name: used.target}})
             is_empty = await _sweep_target(as_it_was, used.name, dry_run, report)
             if len(report.problems) > problems:
                 report.problems[-1] += f"; the site no longer has it, so if it is gone, delete {file.url}"
             elif is_empty and not dry_run and datetime.now(UTC) - file.modified > FORGET_TARGET_AFTER:
-                await asyncio.to_thread(storage.remove, file.url)
+                await asyncio.to_thread(store.remove, name)
     except Exception as error:
         report.problems.append(f"could not read the site's former targets: {explain(error)}")
 
@@ -125,7 +125,7 @@ def _add_unrecorded_results(site: Site, dry_run: bool, report: Sweep) -> None:
             else:
                 why = f"{result.suite}/{result.id}: its result {'would be' if dry_run else 'is now'} in the history"
                 report.removed.append(Removal("output", file.removeprefix(site.output_root), why))
-    except OSError as error:
+    except InfraError as error:
         report.problems.append(f"could not list the results that wait for the history: {explain(error)}")
 
 
@@ -178,7 +178,7 @@ async def _sweep_kept(
         why = f"it was kept until {record.until:%Y-%m-%d %H:%M %Z}"
         due = [(by_name[record.name], why)] if record.name in by_name else []
         if await _remove_all(backend, due, dry_run, report) and not dry_run:
-            await asyncio.to_thread(kept.remove, site.output_root, site.name, record.name)
+            await asyncio.to_thread(kept_workloads(site).remove, record.name)
 
     await asyncio.gather(*map(expire, expired))
     return [each for each in listed if each.name not in records or each.expires_at < now]

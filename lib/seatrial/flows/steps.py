@@ -7,58 +7,58 @@ from contextlib import asynccontextmanager
 
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
+from seatrial.engine.test_run import RunningSteps, running_steps
 from seatrial.engine.validate import validate
 from seatrial.judge.verdict import format_duration
 from seatrial.orchestration.signals import cancel_behind, uninterrupted
 from seatrial.spec.errors import InfraError, StepsError
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
-from seatrial.tasks import Activity, activity
 
 
 async def run_steps(run: Run, test: Test) -> Result:
     """Return the saved result. If the workload has no outcome, raise the reason why."""
     failure: InfraError | StepsError | None = None
-    run.results.in_steps[test.id] = None
+    steps = run.test_runs[test.id].steps = RunningSteps()
     try:
         async with attempts.abandoned_on_error(run, test, own_code=True):
-            await _call(run, test)
+            await _call(run, test, steps)
     except BaseException as error:
         if not attempts.is_raised_by_steps(run, test, error):
             raise cancel_behind(error) or error from None
         failure = attempts.as_steps_error(error)
     finally:
-        result = run.results.in_steps.pop(test.id)
+        run.test_runs[test.id].steps = None
     for workload in run.workloads.live_of(test):  # the steps may have left out `cleanup`
         await uninterrupted(attempts.release(run, workload))
     entry = await run.record.entry(test.id)
     if isinstance(failure, InfraError) or not (entry and entry.outcome) or entry.result:
         raise failure or StepsError("its workload was not followed to its end; call run_workload")
-    result = result or await validate(run, entry, entry.outcome)
+    result = steps.result or await validate(run, entry, entry.outcome)
     return await uninterrupted(
         run.results.save(run.results.failed_in_steps(result, failure) if failure else result, entry)
     )
 
 
-async def _call(run: Run, test: Test) -> None:
+async def _call(run: Run, test: Test, steps: RunningSteps) -> None:
     assert test.steps and test.steps.call
-    async with _time_limit(run, test):
+    async with _time_limit(run, test, steps):
         returned = await test.steps.call(test)
-    if not (isinstance(returned, Result) and returned == run.results.in_steps[test.id]):
+    if not (isinstance(returned, Result) and returned == steps.result):
         if isinstance(returned, Result) and not returned.passed:
             raise StepsError(returned.headline)
         raise StepsError(f"{test.steps.name} did not return the result of validate_metrics")
 
 
 @asynccontextmanager
-async def _time_limit(run: Run, test: Test) -> AsyncIterator[None]:
+async def _time_limit(run: Run, test: Test, steps: RunningSteps) -> AsyncIterator[None]:
     """Fail the test if its steps stay outside Seatrial's tasks, which have their own timeouts, for too long."""
-    seconds, current = test.function_timeout.total_seconds(), Activity()
+    seconds = test.function_timeout.total_seconds()
     hung = StepsError(f"they called none of Seatrial's tasks for {format_duration(test.function_timeout)}")
-    token = activity.set(current)
+    token = running_steps.set(steps)
 
     async def watch() -> None:
-        while (left := seconds if current.tasks else current.idle_since + seconds - time.monotonic()) > 0:
+        while (left := seconds if steps.tasks else steps.idle_since + seconds - time.monotonic()) > 0:
             await asyncio.sleep(left)
         for workload in run.workloads.live_of(test):  # first, or the attempt would be recorded as cancelled
             await uninterrupted(attempts.abandon(run, workload, hung))
@@ -75,4 +75,4 @@ async def _time_limit(run: Run, test: Test) -> AsyncIterator[None]:
         raise
     finally:
         watching.cancel()
-        activity.reset(token)
+        running_steps.reset(token)

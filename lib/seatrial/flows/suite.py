@@ -19,8 +19,8 @@ from seatrial.engine.results import CANCELLED
 from seatrial.engine.run import Run
 from seatrial.flows.starts import record_start, recording_failure
 from seatrial.flows.test import run_test
+from seatrial.history.nights import is_red
 from seatrial.judge import incidents
-from seatrial.judge.health import is_red
 from seatrial.orchestration.restarts import stable_id
 from seatrial.orchestration.schedules import cancel_if_overdue
 from seatrial.orchestration.signals import sigterm_cancels_this_task, uninterrupted
@@ -112,7 +112,7 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
         if run:
             await uninterrupted(_publish_as_stopped(run))
         raise
-    results = [run.results.latest[test.id] for test in plan.tests]
+    results = list(run.latest.values())
     await _publish(run, results)
     return (
         Cancelled(message=summary(results)) if run.cancellation.run_cancelled else _final_state(run, results)
@@ -139,7 +139,7 @@ async def _publish_as_stopped(run: Run) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(10):
             if not await run.cancellation.is_evicted():
-                latest = run.results.latest
+                latest = run.latest
                 results = [
                     latest.get(id) or run.results.of_test(test, **CANCELLED) for id, test in run.tests.items()
                 ]
@@ -159,7 +159,7 @@ async def _run_tests(run: Run, max_parallel: int | None) -> None:
 
     async def run_when_ready(test: Test) -> None:
         def queue(reason: str) -> None:
-            if test.id not in run.cancellation.cancelled_tests:
+            if not run.test_runs[test.id].is_cancelled:
                 run.live.set(test.id, "queued", reason)
 
         for id in test.predecessors if test.id not in resumed else ():

@@ -11,10 +11,10 @@ from prefect import get_run_logger
 from seatrial.engine import attempts
 from seatrial.engine.lifecycle import run_for, this_flow_run
 from seatrial.engine.progress import on_progress
-from seatrial.engine.results import CANCELLED, error_fields
+from seatrial.engine.results import CANCELLED, error_fields, will_retry
 from seatrial.engine.run import Run
 from seatrial.flows.steps import run_steps
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.orchestration import signals
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import BadInput, InfraError
@@ -35,7 +35,7 @@ async def run_test(test: Test, site: str | None = None, raise_on_failure: bool =
     """
     with signals.sigterm_cancels_this_task():
         run = await run_for(test, site)
-        if test.id in run.results.in_steps:
+        if run.test_runs[test.id].steps:
             raise BadInput(f"test {test.id!r}: its steps cannot call run_test on it; call the four tasks")
         async with run.workloads.connected():
             result = await attempts.recorded_result(run, test) or await _in_subflow(run, test)
@@ -43,7 +43,7 @@ async def run_test(test: Test, site: str | None = None, raise_on_failure: bool =
                 if workload.keep:  # it waited for a verdict that never came
                     await signals.uninterrupted(run.workloads.delete(workload))
     run.live.remove(test.id)
-    run.results.latest[test.id] = result
+    run.test_runs[test.id].result = result
     on_progress.get()(Progress(test.id, "done", result=result))
     if raise_on_failure and is_red(result):
         raise TestFailed(result)
@@ -60,22 +60,27 @@ async def _in_subflow(run: Run, test: Test) -> Result:
 
 
 async def _unless_cancelled(run: Run, test: Test) -> Result:
-    run.results.latest.pop(test.id, None)
-    if run.cancellation.run_cancelled or test.id in run.cancellation.cancelled_tests:
+    test_run = run.test_runs[test.id]
+    test_run.result = None
+    if run.cancellation.run_cancelled or test_run.is_cancelled:
         for workload in run.workloads.live_of(test):
             await attempts.abandon(run, workload, asyncio.CancelledError())
     else:
         run.live.set(test.id, "provisioning")
-        subflow, work = this_flow_run(), asyncio.create_task(_skip_or_attempt(run, test))
+        subflow, this = this_flow_run(), asyncio.current_task()
+        test_run.caller, test_run.work = this, asyncio.create_task(_skip_or_attempt(run, test))
+        if test_run.is_cancelled:  # by another thread, just now
+            test_run.work.cancel()
         try:
             async with run.subflows.showing_waits(subflow, partial(_long_wait, run, test)):
-                with run.cancellation.watching(str(subflow.id), test.id, work):
-                    return await work
+                with run.cancellation.watching(str(subflow.id), test.id):
+                    return await test_run.work
         except asyncio.CancelledError:
-            this = asyncio.current_task()
-            if test.id not in run.cancellation.cancelled_tests or (this and this.cancelling()):
+            if not test_run.is_cancelled or (this and this.cancelling()):
                 raise
-    return run.results.latest.get(test.id) or await _without_attempt(run, test, **CANCELLED)
+        finally:
+            test_run.caller = test_run.work = None
+    return test_run.result or await _without_attempt(run, test, **CANCELLED)
 
 
 def _long_wait(run: Run, test: Test) -> str | None:
@@ -88,12 +93,12 @@ def _long_wait(run: Run, test: Test) -> str | None:
 async def _skip_or_attempt(run: Run, test: Test) -> Result:
     if reason := await _reason_to_skip(run, test):
         return await _without_attempt(run, test, verdict="skipped", headline=reason)
-    retries = run.results.retries
-    retries.left[test.id] = run.site.retries
-    while retries.will_retry(result := await _attempt(run, test)):
-        retries.left[test.id] -= 1
+    test_run = run.test_runs[test.id]
+    test_run.retries_left = run.site.retries
+    while will_retry(result := await _attempt(run, test), run.test_runs):
+        test_run.retries_left -= 1
         get_run_logger().warning("Trying again, since attempt %d ended: %s", result.attempts, result.headline)
-    del retries.left[test.id]
+    test_run.retries_left = None
     return result
 
 
@@ -110,7 +115,7 @@ async def _reason_to_skip(run: Run, test: Test) -> str | None:
 
 
 async def _attempt(run: Run, test: Test) -> Result:
-    run.results.latest.pop(test.id, None)
+    run.test_runs[test.id].result = None
     try:
         entry = await run.record.entry(test.id)
         is_under_way = entry and entry.round == run.record.header.round and not entry.result
@@ -122,7 +127,7 @@ async def _attempt(run: Run, test: Test) -> Result:
     except Exception as error:
         if stop := signals.cancel_behind(error):
             raise stop from None
-        return run.results.latest.get(test.id) or await _without_attempt(run, test, **error_fields(error))
+        return run.test_runs[test.id].result or await _without_attempt(run, test, **error_fields(error))
 
 
 async def _without_attempt(run: Run, test: Test, **fields: Any) -> Result:

@@ -4,11 +4,12 @@ import datetime as dt
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from pydantic import ValidationError
 
+from seatrial.history.nights import last_attempts
 from seatrial.spec.errors import BadInput
 from seatrial.spec.result import Result
 
@@ -59,17 +60,6 @@ class History(Protocol):
         return last_attempts(self.scan(since=since, suite=suite, ids=ids))
 
 
-def last_attempts(results: Iterable[Result]) -> list[Result]:
-    """Return the last attempt of each test in each run, oldest first."""
-    last: dict[tuple[str, str, str], Result] = {}
-    for result in results:
-        key = result.run_id, result.suite, result.id
-        last[key] = max(
-            result, last.get(key, result), key=lambda r: (r.attempts, is_judged(r), r.revision, r.ended_at)
-        )
-    return sorted(last.values(), key=lambda r: (r.date, r.ended_at, r.suite, r.id, r.run_id))
-
-
 def parse(text: str, where: object) -> Result:
     try:
         return Result.model_validate_json(text)
@@ -78,8 +68,3 @@ def parse(text: str, where: object) -> Result:
         raise BadInput(
             f"{where} holds a result whose {field} this version cannot read; upgrade Seatrial"
         ) from error
-
-
-def is_judged(result: Result) -> bool:
-    """Return whether a result has a real verdict, which takes precedence over a skip or a cancel."""
-    return result.verdict not in ("skipped", "cancelled")

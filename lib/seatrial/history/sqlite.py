@@ -9,7 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from seatrial.history.base import History, is_judged, last_attempts, parse
+from seatrial.history.base import History, parse
+from seatrial.history.nights import last_attempts, was_tried
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.storage.disk import disk_full, is_disk_full
@@ -51,7 +52,7 @@ class SqliteStore(History):
         when = (result.date.isoformat(), result.ended_at.timestamp())
         with self._transaction(write=True) as database:
             self._create_if_blank(database)
-            database.execute(_RECORD, (*identity, is_judged(result), *when, result.model_dump_json()))
+            database.execute(_RECORD, (*identity, was_tried(result), *when, result.model_dump_json()))
 
     def check_writable(self) -> None:
         with self._transaction(write=True) as database:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from seatrial.history.nights import ran_to_the_end
 from seatrial.judge.checks import none_picked, suggest_metric, with_tally
 from seatrial.spec.base import Listed, positional
 from seatrial.spec.checks import Check, result_for
@@ -186,17 +187,6 @@ class AcceptedNight(Result):
     """A night whose values a person has accepted, whatever its verdict."""
 
     accepted: dict[str, dt.date]  # each metric, and the first night of its new level
-
-
-def ran_to_the_end(result: Result) -> bool:
-    """Return whether a run did all its work. The values of any other cover only a part of it."""
-    return result.passed or result.cause == "check"
-
-
-def nightly(results: Iterable[Result]) -> list[Result]:
-    """Return one test's result for each date: the last that ran to its end, or else the last. No trials."""
-    ordered = sorted(results, key=lambda result: (result.date, ran_to_the_end(result), result.ended_at))
-    return list({result.date: result for result in ordered if not result.trial}.values())
 
 
 def check_regression(

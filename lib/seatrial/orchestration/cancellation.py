@@ -3,9 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
@@ -14,7 +13,6 @@ from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter, EventNameFilter
 
 from seatrial.orchestration import restarts
-from seatrial.spec.result import Result
 
 # Events trigger a read of the states. In case one is lost, a run also polls: every 240 s / its live tests.
 SECONDS_A_TEST = 240
@@ -27,24 +25,19 @@ EVENTS = [f"prefect.flow-run.{name}" for name in ("Cancelling", "Cancelled", "Aw
 class Cancellation:
     """Watches the states of one run and its live subflows, and cancels the tests that a person has stopped."""
 
-    def __init__(self, flow_run: FlowRun) -> None:
-        self.cancelled_tests: set[str] = set()  # tests that a person stopped
+    def __init__(self, flow_run: FlowRun, cancel_test: Callable[[str], None]) -> None:
+        self.flow_run, self._cancel_test = flow_run, cancel_test
         self.run_cancelled = False  # whether a person stopped the whole run
-        self.flow_run = flow_run
         self._evicted: asyncio.Task[bool] | None = None
         self._evicted_at = 0.0
-        self._callers: dict[str, asyncio.Task[Any] | None] = {}  # the task that awaits each test, by its id
-        self._subflows: dict[str, tuple[str, asyncio.Task[Result]]] = {}
+        self._subflows: dict[str, str] = {}  # the id of each one's test, by its own
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
 
     @contextmanager
-    def watching(self, subflow_id: str, test_id: str, work: asyncio.Task[Result]) -> Iterator[None]:
-        """Cancel `work` if a person cancels the subflow or the run while this block lasts."""
-        self._subflows[subflow_id] = (test_id, work)
-        self._callers[test_id] = asyncio.current_task()
-        if test_id in self.cancelled_tests:  # by another thread, just now
-            work.cancel()
+    def watching(self, subflow_id: str, test_id: str) -> Iterator[None]:
+        """Cancel the test if a person cancels the subflow or the run while this block lasts."""
+        self._subflows[subflow_id] = test_id
         if not self._tasks:
             self._changed = asyncio.Event()  # an event belongs to one loop, and this may be another
             self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._poll())]
@@ -52,24 +45,8 @@ class Cancellation:
             yield
         finally:
             del self._subflows[subflow_id]
-            self._callers.pop(test_id, None)
             while self._tasks and not self._subflows:
                 self._tasks.pop().cancel()
-
-    def cancel_test(self, test_id: str) -> bool:
-        """Cancel a test from any thread, and say whether it had begun."""
-        is_new = test_id not in self.cancelled_tests
-        self.cancelled_tests.add(test_id)
-        begun = [work for id, work in list(self._subflows.values()) if id == test_id]
-        for work in begun if is_new else ():
-            with suppress(RuntimeError):  # its loop has just closed
-                work.get_loop().call_soon_threadsafe(work.cancel)
-        return bool(begun)
-
-    def is_stopping(self, test_id: str) -> bool:
-        """Say whether a test was cancelled from outside, and not by its own code, such as `asyncio.timeout`."""
-        caller = self._callers.get(test_id)
-        return test_id in self.cancelled_tests or not caller or bool(caller.cancelling())
 
     async def is_evicted(self) -> bool:
         """Say whether the process is stopping only to start again elsewhere. One shutdown asks Prefect once."""
@@ -129,5 +106,5 @@ class Cancellation:
             os._exit(0)
 
     def _cancel(self, subflow_ids: list[str]) -> None:
-        for test_id, _ in (self._subflows[id] for id in subflow_ids if id in self._subflows):
-            self.cancel_test(test_id)
+        for test_id in filter(None, map(self._subflows.get, subflow_ids)):
+            self._cancel_test(test_id)

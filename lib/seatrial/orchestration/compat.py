@@ -36,6 +36,11 @@ def enclosing_flows() -> list[tuple[Flow[..., Any], FlowRun]]:
     return found
 
 
+def is_deployed() -> bool:
+    """Say whether a deployment started the flow that is running, or one that called it."""
+    return any(flow_run.deployment_id for _, flow_run in enclosing_flows())
+
+
 def unmatched_flow(function: Callable[[], Awaitable[State[Any]]], name: str, run_name: str) -> Flow[[], Any]:
     """Return a flow that Prefect never takes for an earlier subflow when its parent is retried."""
     function.__qualname__ = f"test_{uuid4().hex}"  # Prefect matches by this name and the order of calls

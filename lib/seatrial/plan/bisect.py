@@ -7,9 +7,9 @@ from statistics import median
 
 from pydantic import BaseModel
 
+from seatrial.history.nights import blames_the_test, nightly, ran_to_the_end
 from seatrial.judge.bisection import Mark
 from seatrial.judge.changes import find_changes
-from seatrial.judge.regression import nightly, ran_to_the_end
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import Result
 
@@ -40,7 +40,7 @@ class Question(BaseModel):
 
 def is_judged(result: Result) -> bool:
     """Say whether the result says something about its image."""
-    return result.passed or (result.verdict == "failed" and result.blame != "infra")
+    return result.passed or blames_the_test(result)
 
 
 def is_shift(old: float, new: float) -> bool:

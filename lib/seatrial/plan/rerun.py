@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from seatrial import storage
 from seatrial.backends import registry
-from seatrial.history.base import last_attempts
+from seatrial.history.nights import last_attempts
 from seatrial.plan.definition import Definition
 from seatrial.records import live
 from seatrial.records.history_writer import unrecorded
@@ -48,8 +48,8 @@ async def latest_failures(site: Site, suite: Definition) -> Failures:
     header = await RunRecord(site.output_root, last.run_id).stored_header()
     # A run that was stopped has no result for the tests that it did not reach.
     selected = {*ended, *(header.tests if header else ())}
-    with suppress(OSError):
-        for run in await asyncio.to_thread(live.read, site.output_root, site.name):
+    with suppress(InfraError):
+        for run in (await asyncio.to_thread(live.runs(site).list)).values():
             selected -= run.tests.keys() if run.run_id == last.run_id and run.is_alive else set()
     others = {each.id: each.passed for each in results if each.date == last.date and each.id not in selected}
     return Failures(
@@ -62,11 +62,8 @@ async def _history(
 ) -> list[Result]:
     since = dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
     store = site.open_history(suite.dataset)
-    try:
-        # In this order, since the janitor may be moving them.
-        results = await asyncio.to_thread(unrecorded, site)
-    except OSError as error:
-        raise InfraError(f"cannot read {site.output_root}: {error}; check the site's output") from error
+    # In this order, since the janitor may be moving them.
+    results = [each.result for each in (await asyncio.to_thread(unrecorded(site).list)).values()]
     results += await asyncio.to_thread(store.read, since=since, suite=suite.name, ids=ids)
     # xlml's rows name no suite, and have no record.
     return last_attempts(each for each in results if each.suite == suite.name and each.date >= since)
@@ -140,7 +137,7 @@ class Reuse:
         entry = await self._entry(run_id, test.id)
         if not (entry and entry.result and entry.result.passed):
             return f"the record of the latest pass of {test.id} is gone"
-        if not test.has_definition_of(entry.written or entry.workload.test):
+        if not test.has_definition_of(entry.test):
             return f"the definition of {test.id} has changed"
         if entry.result.workdir not in (None, self._workdir):
             return f"{test.id} last passed with another workdir"

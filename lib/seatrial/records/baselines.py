@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from pydantic import BaseModel, RootModel
 
 from seatrial.history.base import History
-from seatrial.judge.regression import MIN_NIGHTS, AcceptedNight, nightly
-from seatrial.records import paths
+from seatrial.history.nights import nightly
+from seatrial.judge.regression import MIN_NIGHTS, AcceptedNight
 from seatrial.records.run_record import RunRecord
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.names import file_name
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
-from seatrial.storage import documents
+from seatrial.storage.store import Store
 
 RECENT = dt.timedelta(days=120)
 # For a test that runs so seldom, or has failed for so long, that its baseline lies further back.
@@ -59,7 +60,7 @@ class Baselines:
                             and bool(_metrics(each)) == bool(_metrics(test))
                         }
                     )
-            accepted = _acceptances(paths.acceptances(self._site.output_root, self._suite, test.id))
+            accepted = _acceptances(self._site, self._suite, test.id)
         except BadInput as error:
             raise InfraError(str(error), "config") from error
         return [_marked(night, accepted) for night in self._history_by_test[test.id]]
@@ -96,10 +97,9 @@ class Baselines:
 
 def accept(site: Site, suite: str, test_id: str, levels: Sequence[Acceptance]) -> str:
     """Store accepted levels, and return the file that holds them. This blocks."""
-    url = paths.acceptances(site.output_root, suite, test_id)
-    kept = [old for old in _acceptances(url) if old not in levels]
-    documents.save(url, _Acceptances([*kept, *levels]))
-    return url
+    kept = [old for old in _acceptances(site, suite, test_id) if old not in levels]
+    _store(site, suite).put(file_name(test_id), _Acceptances([*kept, *levels]))
+    return _store(site, suite).url(file_name(test_id))
 
 
 def _metrics(test: Test) -> set[str]:
@@ -112,8 +112,12 @@ def _lacks_passes(nights: Sequence[Result]) -> bool:
     return passes < 2 * MIN_NIGHTS or 2 * passes < len(nights)
 
 
-def _acceptances(url: str) -> list[Acceptance]:
-    kept = documents.load(url, _Acceptances)
+def _store(site: Site, suite: str) -> Store[_Acceptances]:
+    return Store(f"{site.output_root}accepted/{file_name(suite)}/", _Acceptances)
+
+
+def _acceptances(site: Site, suite: str, test_id: str) -> list[Acceptance]:
+    kept = _store(site, suite).get(file_name(test_id))
     return kept.root if kept else []
 
 

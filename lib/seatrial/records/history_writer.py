@@ -7,15 +7,13 @@ from functools import cached_property
 
 from pydantic import BaseModel
 
-from seatrial import storage
 from seatrial.history.base import History
 from seatrial.history.tables import identity
-from seatrial.records import paths
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.names import slug
 from seatrial.spec.result import Result
-from seatrial.storage import documents
+from seatrial.storage.store import Store
 
 # After an outage, the history is not tried for this long, or each result would wait for its own timeout.
 PAUSE_SECONDS = 60
@@ -32,19 +30,17 @@ class Unrecorded(BaseModel):
 class HistoryWriter:
     """Adds the results of one run to the history, each attempt once."""
 
-    def __init__(self, site: Site, dataset: str | None, resumed: bool) -> None:
-        self._site, self._dataset, self._resumed = site, dataset, resumed
+    def __init__(self, site: Site, dataset: str | None) -> None:
+        self._site, self._dataset = site, dataset
         self._locks: dict[str, threading.Lock] = {}  # for each result that has been added
         self._outage = (0.0, "")  # until when the history is not tried, and why
-        self.new_attempts: set[tuple[str, int]] = set()  # those that no other process can have added
 
     @cached_property
     def _history(self) -> History:
         return self._site.open_history(self._dataset)
 
-    def add(self, result: Result, retried: bool) -> None:
-        """Add a result, or keep it for the janitor and raise. This blocks."""
-        inherited = self._resumed and (result.id, result.attempts) not in self.new_attempts
+    def add(self, result: Result, retried: bool, inherited: bool) -> None:
+        """Add a result, or keep it for the janitor and raise. `inherited`: another process may have. This blocks."""
         # If the result may be there already, the history must look first, which is slow.
         again = inherited or identity(result) in self._locks
         with self._locks.setdefault(identity(result), threading.Lock()):  # a cancelled call may still run
@@ -60,37 +56,33 @@ class HistoryWriter:
                     if isinstance(error, InfraError) and error.retry:
                         self._outage = (time.monotonic() + PAUSE_SECONDS, why)
             name = f"{slug(result.id, 60)}-{identity(result)[:16]}{'-retried' if retried else ''}"
-            file = f"{paths.unrecorded_results(self._site.output_root, self._site.name)}{name}.json"
-            kept = Unrecorded(result=result, dataset=self._dataset, retried=retried)
+            store = unrecorded(self._site)
             try:
-                storage.write(file, kept.model_dump_json().encode())
-            except OSError as error:
+                store.put(name, Unrecorded(result=result, dataset=self._dataset, retried=retried))
+            except InfraError as error:
                 raise InfraError(f"{why}; nor could it be kept for the janitor: {error}") from error
-            raise InfraError(f"{why}; it is kept in {file}, and the janitor will add it")
+            raise InfraError(f"{why}; it is kept in {store.url(name)}, and the janitor will add it")
 
 
-def unrecorded(site: Site) -> list[Result]:
-    """Return the results that wait for the janitor to add them. This blocks."""
-    folder = paths.unrecorded_results(site.output_root, site.name)
-    return [each.result for each in documents.load_valid(folder, Unrecorded)]
+def unrecorded(site: Site) -> Store[Unrecorded]:
+    """Return the store of the results that wait for the janitor to add them."""
+    return Store(f"{site.output_root}records/unrecorded/{site.name}/", Unrecorded)
 
 
 def catch_up(site: Site, dry_run: bool) -> Iterator[tuple[str, Result | Exception]]:
     """Add the unrecorded results and remove their files. Yield each file, with its result or its error."""
     stores: dict[str | None, History] = {}
     refusing: set[str | None] = set()
-    for file in documents.files_in(paths.unrecorded_results(site.output_root, site.name)):
+    for name, file in unrecorded(site).files().items():
         kept = None
         try:
-            if (data := storage.read(file.url)) is None:
-                continue  # another janitor was quicker
-            kept = Unrecorded.model_validate_json(data)
-            if kept.dataset in refusing:
+            kept = unrecorded(site).get(name)  # none if another janitor was quicker
+            if not kept or kept.dataset in refusing:
                 continue
             if not dry_run:
                 store = stores.setdefault(kept.dataset, site.open_history(kept.dataset))
                 store.record(kept.result, retried=kept.retried, again=True)
-                storage.remove(file.url)
+                unrecorded(site).remove(name)
         except Exception as error:
             if kept and isinstance(error, InfraError) and error.retry:
                 refusing.add(kept.dataset)

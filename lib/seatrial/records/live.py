@@ -19,10 +19,13 @@ from pydantic import AwareDatetime, BaseModel
 
 from seatrial import storage
 from seatrial.records import paths
-from seatrial.storage import documents
+from seatrial.spec.errors import InfraError
+from seatrial.spec.names import file_name
+from seatrial.storage.store import Store
 
 if TYPE_CHECKING:
     from seatrial.records.run_record import RunRecord
+    from seatrial.site.model import Site
     from seatrial.spec.test import Test
     from seatrial.spec.workload import Workload
 
@@ -35,6 +38,13 @@ ABANDONED_AFTER = dt.timedelta(minutes=3)
 REMOVED_AFTER = dt.timedelta(days=2)
 
 
+class Ticket(BaseModel):
+    """A test's place in the queue for a target's capacity."""
+
+    size: int
+    since: AwareDatetime
+
+
 class LiveTest(BaseModel):
     state: State
     target: str
@@ -42,6 +52,7 @@ class LiveTest(BaseModel):
     waiting_for: str | None = None
     workload: str | None = None  # its name
     output: str | None = None
+    ticket: Ticket | None = None  # while it is its run's next test in the queue for its target
 
 
 class LiveRun(BaseModel):
@@ -66,36 +77,33 @@ class LiveRun(BaseModel):
         return dt.datetime.now(dt.UTC) - self.renewed < ABANDONED_AFTER
 
 
-def read(root: str, site: str) -> list[LiveRun]:
-    """Return a site's runs, also those whose process is gone."""
-    return documents.load_valid(paths.live_runs(root, site), LiveRun)
+def runs(site: "Site") -> Store[LiveRun]:
+    """Return the store of a site's runs by id, also of those whose process is gone."""
+    return Store(f"{site.output_root}records/live/{site.name}/", LiveRun)
 
 
-def read_run(root: str, site: str, run_id: str) -> LiveRun | None:
-    data = storage.read(f"{paths.live_runs(root, site)}{run_id}.json")
-    return LiveRun.model_validate_json(data) if data else None
-
-
-def remove_abandoned(root: str, site: str) -> None:
-    for file in documents.files_in(paths.live_runs(root, site)):
+def remove_abandoned(site: "Site") -> None:
+    for run_id, file in runs(site).files().items():
         if dt.datetime.now(dt.UTC) - file.modified > REMOVED_AFTER:
-            storage.remove(file.url)
+            runs(site).remove(run_id)
 
 
 def request_cancel(root: str, run: LiveRun, test_id: str) -> None:
-    storage.write(paths.cancel_request(root, run.run_id, run.round, test_id), test_id.encode())
+    storage.write(paths.cancel_requests(root, run.run_id, run.round) + file_name(test_id), test_id.encode())
 
 
 class LiveTests:
     """Publishes the states of one run's tests from a thread, which no event loop can hold up."""
 
     def __init__(
-        self, site: str, suite: str, trial: bool, record: "RunRecord", tests: Mapping[str, "Test"]
+        self, site: "Site", suite: str, trial: bool, record: "RunRecord", tests: Mapping[str, "Test"]
     ) -> None:
         self._suite, self._trial, self._record, self._tests = suite, trial, record, tests
-        self._url = f"{paths.live_runs(record.root, site)}{record.run_id}.json"
+        self._store = runs(site)
         self._states: dict[str, LiveTest] = {}
         self._requests: list[str] = []  # the URLs of those that have been read
+        self._written: dict[str, LiveTest] | None = None
+        self._renewed = 0.0
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -117,6 +125,10 @@ class LiveTests:
             changes |= {"workload": workload.name, "output": workload.output}
         self._states[test_id] = before.model_copy(update=changes)
 
+    def set_ticket(self, test_id: str, ticket: Ticket | None) -> None:
+        if before := self._states.get(test_id):
+            self._states[test_id] = before.model_copy(update={"ticket": ticket})
+
     def remove(self, test_id: str) -> None:
         self._states.pop(test_id, None)
 
@@ -124,9 +136,7 @@ class LiveTests:
         """Begin to publish. `cancel` is called, from the thread, with the id in each request."""
         if self._record.resumed:
             self._read_cancel_requests(cancel)
-        self._thread = threading.Thread(
-            target=self._publish, args=[cancel], name="seatrial-live", daemon=True
-        )
+        self._thread = threading.Thread(target=self._repeat, args=[cancel], name="seatrial-live", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -134,19 +144,22 @@ class LiveTests:
         if self._thread:
             self._thread.join(BUCKET_SECONDS)
 
-    def _publish(self, cancel: Callable[[str], None]) -> None:
-        written, renewed = None, 0.0
+    def publish(self) -> None:
+        """Write the states if they have changed, or if the file is due to be renewed."""
+        with suppress(InfraError):  # the run meets the same error, and reports it
+            states = self._states.copy()
+            if states != self._written or time.monotonic() - self._renewed > RENEW_SECONDS:
+                self._write(states)
+                self._written, self._renewed = states, time.monotonic()
+
+    def _repeat(self, cancel: Callable[[str], None]) -> None:
         while True:
-            with suppress(OSError):  # the run meets the same error, and reports it
-                states = self._states.copy()
-                if states != written or time.monotonic() - renewed > RENEW_SECONDS:
-                    self._write(states)
-                    written, renewed = states, time.monotonic()
+            self.publish()
             self._read_cancel_requests(cancel)
-            if self._stopping.wait(BUCKET_SECONDS if storage.is_url(self._url) else LOCAL_SECONDS):
+            if self._stopping.wait(BUCKET_SECONDS if storage.is_url(self._store.folder) else LOCAL_SECONDS):
                 break
-        with suppress(OSError):
-            storage.remove(self._url)
+        with suppress(InfraError):
+            self._store.remove(self._record.run_id)
 
     def _write(self, states: dict[str, LiveTest]) -> None:
         run = LiveRun(
@@ -159,7 +172,7 @@ class LiveTests:
             renewed=dt.datetime.now(dt.UTC),
             tests=states,
         )
-        storage.write(self._url, run.model_dump_json().encode())
+        self._store.put(run.run_id, run)
 
     def _read_cancel_requests(self, cancel: Callable[[str], None]) -> None:
         folder = paths.cancel_requests(self._record.root, self._record.run_id, self._record.header.round)

@@ -1,25 +1,27 @@
 """Tests that run and are recorded, but do not turn their suite red. These calls block."""
 
 import datetime as dt
-import glob
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from seatrial import storage
-from seatrial.judge import health
-from seatrial.judge.regression import nightly
-from seatrial.records import packages, paths
+from seatrial.history.nights import by_date, by_test, clean_passes, judged
+from seatrial.judge.differences import changes_between
+from seatrial.records import packages
 from seatrial.site.model import Site
-from seatrial.spec.errors import InfraError
 from seatrial.spec.ids import pick
-from seatrial.spec.names import distinct_slug
+from seatrial.spec.names import file_name
 from seatrial.spec.result import Result
-from seatrial.storage import documents
+from seatrial.storage.store import Store
+
+RELEASE_AFTER = 7  # passes in a row
+FLAKY_WINDOW = 14  # nights with a verdict on the test
+FLAKY_AFTER = 2  # one failure that went away is more often a regression that was fixed
 
 
 class Quarantine(BaseModel):
@@ -54,28 +56,22 @@ class Advice:
     message: str
 
 
-def read(site: Site, suite: str | None = None) -> list[Quarantine]:
+def read(site: Site, suite: str | None = None, damaged: list[str] | None = None) -> list[Quarantine]:
     """Return the quarantines of a site or of one suite, also those that have expired."""
-    folder = paths.quarantines(site.output_root)
-    pattern = f"{glob.escape(folder)}{distinct_slug(suite, 100) if suite else '*'}/*.json"
-    try:
-        files = storage.find(pattern)
-    except OSError as error:
-        raise InfraError(f"cannot read {folder}: {error}; check the site's output") from error
-    return [entry for file in files if (entry := documents.load(file.url, Quarantine))]
+    return list(_store(site).list(f"{file_name(suite) if suite else '*'}/*", damaged).values())
 
 
 def add(site: Site, entry: Quarantine) -> None:
     """Store a quarantine, in place of one with the same suite and glob."""
-    documents.save(paths.quarantine(site.output_root, entry.suite, entry.glob), entry)
+    _store(site).put(f"{file_name(entry.suite)}/{file_name(entry.glob)}", entry)
 
 
 def remove(site: Site, entry: Quarantine) -> None:
-    url = paths.quarantine(site.output_root, entry.suite, entry.glob)
-    try:
-        storage.remove(url)
-    except OSError as error:
-        raise InfraError(f"cannot remove {url}: {error}; check the site's output") from error
+    _store(site).remove(f"{file_name(entry.suite)}/{file_name(entry.glob)}")
+
+
+def _store(site: Site) -> Store[Quarantine]:
+    return Store(f"{site.output_root}records/quarantine/", Quarantine)
 
 
 def covering(
@@ -112,24 +108,30 @@ def advice(
         if entry.until < today:
             message = f"its quarantine ended on {entry.until} ({entry.description}); remove or extend it"
             found.append(Advice("expired", entry.suite, entry.glob, message))
-    by_test, ids = defaultdict(list), defaultdict(set)
-    for result in results:
-        if result.suite and not result.trial:
-            by_test[result.suite, result.id].append(result)
-            ids[result.suite].add(result.id)
-    for (suite, id), runs in sorted(by_test.items()):
-        nights = nightly(runs)
-        if (passes := health.clean_passes(nights)) >= health.RELEASE_AFTER:
+    tests, ids = (
+        by_test([result for result in results if result.suite and not result.trial]),
+        defaultdict(set),
+    )
+    for suite, id in tests:
+        ids[suite].add(id)
+    for suite, id in sorted(tests):
+        nights = judged(by_date(tests[suite, id]).values())
+        if (passes := clean_passes(nights)) >= RELEASE_AFTER:
             if covering(by_suite[suite], id, today, ids[suite]):
                 message = f"it has passed {passes} nights in a row; take it out of quarantine"
                 found.append(Advice("release", suite, id, message))
-        elif (
-            flakes := health.flakes(nights, partial(packages.load, site.output_root))
-        ) >= health.FLAKY_AFTER:
-            if any(entry.matches(id, ids[suite]) for entry in by_suite[suite]):
-                continue
-            lately = min(len(health.judged(nights)), health.FLAKY_WINDOW)
-            message = f"it failed and then passed {flakes} times in {lately} nights"
-            message += ", with nothing changed; fix or quarantine it"
-            found.append(Advice("flaky", suite, id, message))
+        elif (flakes := _flakes(site, recent := nights[-FLAKY_WINDOW:])) >= FLAKY_AFTER and not any(
+            entry.matches(id, ids[suite]) for entry in by_suite[suite]
+        ):
+            message = f"it failed and then passed {flakes} times in {len(recent)} nights"
+            found.append(Advice("flaky", suite, id, f"{message}, with nothing changed; fix or quarantine it"))
     return found
+
+
+def _flakes(site: Site, nights: Sequence[Result]) -> int:
+    """Return how often a test has failed and then passed with nothing changed, on a Retry or the next night."""
+    recoveries = [(a, b) for a, b in pairwise(nights) if not a.passed and b.passed and not b.flaky]
+    load = partial(packages.load, site.output_root)
+    return sum(not (a.dirty or changes_between(a, b, load)) for a, b in recoveries) + sum(
+        n.flaky for n in nights
+    )

@@ -12,19 +12,19 @@ import datetime as dt
 import glob
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from seatrial import storage
-from seatrial.records import paths
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError
+from seatrial.spec.names import file_name
 from seatrial.spec.outcome import Outcome
-from seatrial.spec.result import Result, Reused
+from seatrial.spec.result import Result, Reused, Verdict
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
-from seatrial.storage.disk import storage_error
+from seatrial.storage.store import Store
 
 T = TypeVar("T")
 
@@ -58,6 +58,26 @@ class Entry(BaseModel):
     steps_passed: bool = False  # before it was judged again, so they need not run again
     output_bytes: int = 0  # of a pass that another test needs, to tell later whether its files are all there
 
+    @property
+    def test(self) -> Test:
+        """The test as its suite has it."""
+        return self.written or self.workload.test
+
+    @property
+    def stage(self) -> Literal["created", "abandoned", "ended"] | Verdict:
+        if self.result:
+            return self.result.verdict
+        return "ended" if self.outcome else "abandoned" if self.ending else "created"
+
+    @property
+    def can_be_judged_again(self) -> bool:
+        """Whether only checks decided the result, from files that no other attempt can have overwritten."""
+        paths = [source.path for source in self.workload.sources if source.path]
+        shared = [path for path in paths if storage.is_url(path) or path.startswith("/")]
+        by_checks = bool(self.result and (self.result.passed or self.result.cause in ("check", "numerics")))
+        ran_well = bool(self.outcome and self.outcome.succeeded)
+        return by_checks and ran_well and all(self.workload.run_name in path for path in shared)
+
 
 class RunRecord:
     """Reads and writes the header of one run, and an entry for each of its tests."""
@@ -67,12 +87,18 @@ class RunRecord:
 
     def __init__(self, root: str, run_id: str) -> None:
         self.root, self.run_id = root, run_id
+        fix = "start a new run"
+        self._headers = Store(f"{root}records/{run_id}/", Header, fix)
+        self.entries = Store(f"{root}records/{run_id}/tests/", Entry, fix)
         self._entries: dict[str, Entry | None] = {}
         self._saving: dict[str, threading.Lock] = {}  # by URL
 
     async def stored_header(self) -> Header | None:
-        data = await _in_thread(_read, paths.run_header(self.root, self.run_id))
-        return Header.model_validate_json(data) if data else None
+        return await _in_thread(self._headers.get, "run")
+
+    def stored_entry(self, test_id: str) -> Entry | None:
+        """Read a test's entry from storage. This blocks."""
+        return self.entries.get(file_name(test_id))
 
     async def open(self, date: dt.date, **fields: Any) -> None:
         """Read the header, or write one with this date and these fields if the run is new."""
@@ -99,25 +125,16 @@ class RunRecord:
         return self.header.images[image]
 
     async def _save_header(self) -> None:
-        await _in_thread(self._write, paths.run_header(self.root, self.run_id), lambda: self.header)
+        await _in_thread(self._write, self._headers, "run", lambda: self.header)
 
-    def _write(self, url: str, latest: Callable[[], BaseModel]) -> None:
+    def _write(self, store: Store[Any], name: str, latest: Callable[[], BaseModel]) -> None:
         """Write a file's latest version, so that a slow or repeated write never undoes a later one."""
-        try:
-            with self._saving.setdefault(url, threading.Lock()):
-                storage.write(url, latest().model_dump_json().encode())
-        except OSError as error:
-            raise storage_error(f"write the record {url}", error) from error
+        with self._saving.setdefault(store.url(name), threading.Lock()):
+            store.put(name, latest())
 
     async def entry(self, test_id: str) -> Entry | None:
         if test_id not in self._entries:
-            url = paths.test_entry(self.root, self.run_id, test_id)
-            data = await _in_thread(_read, url)
-            try:
-                self._entries.setdefault(test_id, None if data is None else Entry.model_validate_json(data))
-            except ValidationError as error:
-                why = error.errors()[0]["msg"]
-                raise InfraError(f"the record {url} is damaged ({why}); start a new run", "config") from None
+            self._entries.setdefault(test_id, await _in_thread(self.stored_entry, test_id))
         return self._entries[test_id]
 
     async def current_result(self, test_id: str) -> Result | None:
@@ -131,8 +148,7 @@ class RunRecord:
         """Store an entry. This process remembers it even if storage fails."""
         test_id = entry.workload.test.id
         self._entries[test_id] = entry
-        url = paths.test_entry(self.root, self.run_id, test_id)
-        await _in_thread(self._write, url, lambda: self._entries[test_id])
+        await _in_thread(self._write, self.entries, file_name(test_id), lambda: self._entries[test_id])
 
 
 def output_bytes(output: str) -> int:
@@ -144,11 +160,4 @@ async def _in_thread(function: Callable[..., T], *arguments: Any) -> T:
     def call() -> Awaitable[T]:
         return asyncio.to_thread(function, *arguments)
 
-    return await with_retries(call, lambda error: isinstance(error, InfraError), STORAGE_ERRORS)
-
-
-def _read(url: str) -> bytes | None:
-    try:
-        return storage.read(url)
-    except OSError as error:
-        raise storage_error(f"read the record {url}", error) from error
+    return await with_retries(call, lambda error: type(error) is InfraError, STORAGE_ERRORS)

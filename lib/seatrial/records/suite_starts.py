@@ -5,10 +5,9 @@ from contextlib import suppress
 
 from pydantic import AwareDatetime, BaseModel
 
-from seatrial.records import paths
 from seatrial.site.model import Site
-from seatrial.spec.errors import BadInput
-from seatrial.storage import documents
+from seatrial.spec.names import file_name
+from seatrial.storage.store import Damaged, Store
 
 
 class Start(BaseModel):
@@ -26,18 +25,21 @@ class Start(BaseModel):
 
 def save(site: Site, start: Start) -> None:
     """Store a start, unless one of a later date is there. This blocks."""
-    url, before = paths.suite_start(site.output_root, site.name, start.suite), None
-    with suppress(BadInput):  # a damaged file is replaced
-        before = documents.load(url, Start)
+    name, before = file_name(start.suite), None
+    with suppress(Damaged):  # a damaged file is replaced
+        before = _store(site).get(name)
     if before and before.date == start.date and before.scheduled and not start.scheduled:
         start = start.model_copy(update={"next_due": before.next_due, "scheduled": True})
     if before and start.failure:
         start = start.model_copy(update={"tests": before.tests})
     if not before or before.date <= start.date:
-        documents.save(url, start)
+        _store(site).put(name, start)
 
 
-def read(site: Site) -> dict[str, Start]:
+def read(site: Site, damaged: list[str] | None = None) -> dict[str, Start]:
     """Return the latest start of each suite. This blocks."""
-    files = documents.files_in(paths.suite_starts(site.output_root, site.name))
-    return {start.suite: start for file in files if (start := documents.load(file.url, Start))}
+    return {start.suite: start for start in _store(site).list(damaged=damaged).values()}
+
+
+def _store(site: Site) -> Store[Start]:
+    return Store(f"{site.output_root}records/starts/{site.name}/", Start)

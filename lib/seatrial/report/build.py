@@ -1,6 +1,5 @@
 """Write the morning's report from a site's history. These calls block: make them in a thread."""
 
-import asyncio
 import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -82,8 +81,9 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], wh
     hours: dict[tuple[str, str], Hours] = {}
     advised: dict[quarantine.Advice, None] = {}  # an expired quarantine comes with every batch
     advice: list[tuple[str, str, str]] = []
+    damaged: list[str] = []
     try:
-        entries = quarantine.read(site)
+        entries = quarantine.read(site, damaged=damaged)
     except (BadInput, InfraError) as error:
         entries, advice = [], [(NO_TEAM, "The quarantine cannot be read:", str(error))]
     for results in batches:
@@ -91,7 +91,7 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], wh
         add_hours(hours, results)
         advised |= dict.fromkeys(() if advice else quarantine.advice(site, results, entries))
     try:
-        rows, absent = mark_absent(rows, suite_starts.read(site) if whole_site else {})
+        rows, absent = mark_absent(rows, suite_starts.read(site, damaged) if whole_site else {})
     except (BadInput, InfraError, OSError) as error:
         rows, absent = mark_absent(rows, {})[0], [(NO_TEAM, f"the suites' starts cannot be read: {error}")]
     rows = in_order(rows)
@@ -103,6 +103,7 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], wh
         (teams.get(each.suite) or NO_TEAM, _KINDS[each.kind], f"{each.suite}/{each.id}: {each.message}")
         for each in advised
     ]
+    advice += [(NO_TEAM, "Left out:", line) for line in damaged]
     page = render(site.name, hours, rows, dict(enumerate(read)), incidents.describe(recent), advice, absent)
     try:
         storage.write(path_or_url, page.encode())
@@ -125,7 +126,7 @@ def _checked(root: str, result: Result) -> Iterator[Curve]:
     record = RunRecord(root, result.run_id)
     if not (kept := read_curves(paths.curves(root, result.run_id, name))):
         return
-    if not (entry := asyncio.run(record.entry(result.id))):
+    if not (entry := record.stored_entry(result.id)):
         return
     failed = {check.metric: check.message for check in result.checks if not check.passed}
     pairs = [(check, each) for check in entry.workload.test.metric_checks for each in check.among(kept)]
@@ -155,5 +156,5 @@ def _as_judged(series: Series, check: Check, test: Test) -> Series:
 def _references(root: str, record: RunRecord, result: Result, check: Check) -> list[Series]:
     if not check.other_test:
         return read_curves(check.golden_file or "") or []
-    other = asyncio.run(record.entry(check.other_test))
+    other = record.stored_entry(check.other_test)
     return (other and read_curves(paths.curves(root, result.run_id, other.workload.name))) or []

@@ -2,28 +2,24 @@
 
 import datetime as dt
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from seatrial.history.nights import by_test, nightly, ran_to_the_end
 from seatrial.judge.changes import MAX_VALUES, find_changes
-from seatrial.judge.regression import nightly, ran_to_the_end
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line
 
 
 def changes_since(since: dt.date, results: Sequence[Result]) -> list[str]:
     """Return a line for the latest change of each series, if it began on that date or later."""
-    tests = defaultdict(list)
-    for result in results:
-        tests[result.id].append(result)
-    lines = []
-    for id, all_suites in sorted(tests.items()):
-        suites = {result.suite for result in all_suites} - {""}  # xlml's rows may have none
-        for suite in sorted(suites) or [""]:
-            nights = nightly(r for r in all_suites if r.suite in (suite, "") and ran_to_the_end(r))
-            name = f"{suite}/{id}" if len(suites) > 1 else id
-            lines += [one_line(f"{name}: {change}") for change in _changes(nights[-MAX_VALUES:], since)]
+    tests, lines = by_test(results), []
+    suites = Counter(id for _, id in tests)
+    for suite, id in sorted(tests, key=lambda key: key[::-1]):
+        nights = nightly(filter(ran_to_the_end, tests[suite, id]))
+        name = f"{suite}/{id}" if suites[id] > 1 else id
+        lines += [one_line(f"{name}: {change}") for change in _changes(nights[-MAX_VALUES:], since)]
     return lines
 
 

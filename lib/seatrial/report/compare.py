@@ -1,6 +1,5 @@
 """Set two runs of a test side by side. These calls block."""
 
-import asyncio
 import difflib
 import json
 import math
@@ -74,11 +73,9 @@ def _change(before: float | None, after: float | None) -> str:
 def _definition(root: str, result: Result) -> dict[str, list[str]]:
     """Return the lines of each field of the test that a result is of, or nothing if its record is gone."""
     with suppress(InfraError):
-        entry = asyncio.run(RunRecord(root, result.run_id).entry(result.id))
+        entry = RunRecord(root, result.run_id).stored_entry(result.id)
         if entry and entry.workload.attempt == result.attempts:
-            fields = entry.workload.test.model_dump(mode="json", exclude_defaults=True)
-            fields |= {f"env.{name}": value for name, value in fields.pop("env", {}).items()}
-            return {name: _lines(value) for name, value in fields.items()}
+            return {name: _lines(value) for name, value in entry.workload.test.definition().items()}
     return {}
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.spec.result import Result
 
 

@@ -5,7 +5,7 @@ from io import BytesIO
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.report import text
 from seatrial.report.terminal import evidence
 from seatrial.spec.result import Result

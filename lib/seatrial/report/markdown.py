@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.report import text
 from seatrial.spec.result import Result, Verdict
 from seatrial.spec.text import one_line

@@ -18,9 +18,10 @@ from seatrial.report import channels
 from seatrial.report.markdown import literal
 from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
+from seatrial.spec.names import file_name
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line
-from seatrial.storage import documents
+from seatrial.storage.store import Store
 
 SEND_SECONDS = 60
 FAILING, BLOCKED, RECOVERED, LEAKED = "Newly failing", "Could not run", "Recovered", "Not deleted"
@@ -65,9 +66,7 @@ async def of_suite(
             del sections[RECOVERED], counts[RECOVERED]
         if totals := ", ".join(f"{number} {heading.lower()}" for heading, number in counts.items() if number):
             await _send(block, name, f"{suite}, {results[0].date}: {totals}", sections)
-    await asyncio.to_thread(
-        _save_sent, paths.notified_tests(site.output_root, site.name, suite), team, states
-    )
+    await asyncio.to_thread(_save_sent, site, suite, team, states)
     for name in leaks:
         await _mark_sent(site, stuck(name))
 
@@ -169,16 +168,19 @@ async def _send(
         raise InfraError(f"the block {name!r} did not send ({why}); check its address") from None
 
 
+def _store(site: Site) -> Store[SentNotifications]:
+    return Store(f"{site.output_root}records/told/{site.name}/suites/", SentNotifications)
+
+
 async def _read_sent(site: Site, suite: str) -> SentNotifications:
-    url = paths.notified_tests(site.output_root, site.name, suite)
-    return await asyncio.to_thread(documents.load, url, SentNotifications) or SentNotifications()
+    return await asyncio.to_thread(_store(site).get, file_name(suite)) or SentNotifications()
 
 
-def _save_sent(url: str, team: str | None, states: dict[str, NotifiedState]) -> None:
+def _save_sent(site: Site, suite: str, team: str | None, states: dict[str, NotifiedState]) -> None:
     """Store the states. The file is read again, since another run may have ended in the meantime."""
     with _SAVING:
-        sent = documents.load(url, SentNotifications) or SentNotifications()
-        documents.save(url, SentNotifications(team=team, tests=sent.tests | states))
+        sent = _store(site).get(file_name(suite)) or SentNotifications()
+        _store(site).put(file_name(suite), SentNotifications(team=team, tests=sent.tests | states))
 
 
 async def _was_sent(site: Site, key: str) -> bool:

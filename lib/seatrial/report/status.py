@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from seatrial.backends.base import Resource
-from seatrial.records import kept, live
+from seatrial.records import live
+from seatrial.records.hardware import Kept, kept_workloads
 from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError, explain
 
@@ -43,15 +44,15 @@ async def read_status(site: Site) -> Status:
     unclaimed = {each.name: each for resources in listed for each in resources if each.size}
     unpublished = NO_FLOW
     try:
-        runs = await asyncio.to_thread(live.read, site.output_root, site.name)
-        records = await asyncio.to_thread(kept.read, site.output_root, site.name)
-    except OSError as error:
-        runs, records, unpublished = [], {}, "unknown, as its run's state cannot be read"
+        runs = await asyncio.to_thread(live.runs(site).list)
+        records = await asyncio.to_thread(kept_workloads(site).list)
+    except InfraError as error:
+        runs, records, unpublished = {}, {}, "unknown, as its run's state cannot be read"
         status.problems.append(f"cannot read the states of tests from {site.output_root}: {explain(error)}")
     for each in records.values():
         if unclaimed.pop(each.name, None) or not (each.target in status.held or each.has_expired):
             status.rows.append(_kept_row(each))
-    for run in runs:
+    for run in runs.values():
         is_alive = run.is_alive
         for id, test in run.tests.items():
             if (unclaimed.pop(test.workload or "", None) or is_alive) and test.workload not in records:
@@ -69,7 +70,7 @@ async def read_status(site: Site) -> Status:
     return status
 
 
-def _kept_row(record: kept.Kept) -> Row:
+def _kept_row(record: Kept) -> Row:
     end = "the janitor, since it expired" if record.has_expired else "its expiry"
     until = f"{end} at {record.until:%Y-%m-%d %H:%M:%S} UTC"
     row = Row(record.suite, record.test_id, "kept", record.target, record.since, until, record.run_id)

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from seatrial.judge.health import is_red
+from seatrial.history.nights import is_red
 from seatrial.records.logs import is_in_parts, last_lines
 from seatrial.report import text
 from seatrial.report.markdown import summary, worst_first

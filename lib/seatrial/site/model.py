@@ -170,7 +170,7 @@ class Site(BaseModel):
         def store(name: str) -> History:
             from seatrial.history.bigquery import BigQueryStore
 
-            return BigQueryStore(project, prefix + name, credentials, endpoint)
+            return BigQueryStore(project, prefix + name, credentials, endpoint, history.max_gib_billed)
 
         return Datasets(store, history.dataset, dataset, f"{self.output_root}records/datasets/{self.name}/")
 

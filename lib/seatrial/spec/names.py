@@ -27,3 +27,7 @@ def workload_name(run_id: str, test_id: str, attempt: int) -> str:
 def image_digest(image: str | None) -> str:
     """Return an image's digest, or its name if that is not known: a new tag on the same digest is no change."""
     return (image or "").rpartition("@")[2]
+
+
+def file_name(text: str) -> str:
+    return distinct_slug(text, 100)

@@ -26,6 +26,7 @@ class BigQueryHistory(Spec):
     project: str = Field(pattern=r"^([a-z0-9.-]+:)?[a-z][a-z0-9-]*$")
     dataset: Annotated[str, AfterValidator(dataset_name)]  # for suites that choose none
     prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_]{0,100}$")  # of every dataset, a suite's too
+    max_gib_billed: int | None = Field(default=None, ge=1)  # by one query; None means 100
 
 
 Store = Annotated[SqliteHistory | BigQueryHistory, Field(discriminator="kind")]

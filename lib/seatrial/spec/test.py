@@ -19,6 +19,7 @@ from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
 from seatrial.spec.checks import AnyCheck, Check
 from seatrial.spec.functions import Function, as_steps
+from seatrial.spec.names import fingerprint
 from seatrial.spec.options import Options
 from seatrial.spec.scripts import Passable, Script
 from seatrial.spec.sources import AnySource
@@ -137,6 +138,17 @@ class Test(Spec):
         """All the text in which {date} and its like are filled in."""
         paths = [source.path for source in self.metrics if source.path]
         return [self.image or "", *self.env.values(), *paths]
+
+    def definition(self) -> dict[str, Any]:
+        """Return the JSON of each field that is set and is no label, with one entry for each variable."""
+        fields = self.model_dump(mode="json", exclude=LABELS, exclude_defaults=True)
+        return fields | {f"env.{name}": value for name, value in fields.pop("env", {}).items()}
+
+    @property
+    def fingerprint(self) -> str:
+        """The stored fingerprint of the definition. Results hold the image's digest and the target beside it."""
+        left_out = LABELS - {"name", "explicit_id"} | {"image", "target"}
+        return fingerprint(self.model_dump_json(exclude=left_out, exclude_defaults=True))
 
     def has_definition_of(self, other: "Test", *, ignoring_checks: bool = False) -> bool:
         """Say whether two tests, as they are written, run the same workload and judge it in the same way."""

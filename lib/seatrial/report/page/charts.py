@@ -8,8 +8,8 @@ from statistics import median
 
 import numpy as np
 
+from seatrial.history.nights import ran_to_the_end
 from seatrial.judge.changes import find_changes
-from seatrial.judge.regression import ran_to_the_end
 from seatrial.spec.result import CheckResult, Measurement, Result
 from seatrial.spec.series import Series
 from seatrial.spec.text import one_line

@@ -1,13 +1,11 @@
 """Sum up each test's nights as a row, in the order in which the person on call should read them."""
 
 import datetime as dt
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from seatrial.history.base import is_judged
-from seatrial.judge import health
+from seatrial.history.nights import by_date, by_test, judged
 from seatrial.judge.differences import first_bad_night
 from seatrial.report.page.charts import Trend, trends
 from seatrial.spec.result import Result
@@ -49,19 +47,10 @@ class Row:
 
 def rows_of(results: Sequence[Result]) -> list[Row]:
     """Return a row for each test. `results` must hold all the results of each id that it has."""
-    suites = defaultdict(set)
-    for result in results:
-        if result.suite:
-            suites[result.id].add(result.suite)
-    tests: dict[tuple[str, str], dict[dt.date, Result]] = defaultdict(dict)
-    passes: dict[tuple[str, str], dt.date] = {}
-    for result in sorted(results, key=lambda result: (result.date, is_judged(result), result.ended_at)):
-        # xlml's rows that name no suite belong to one by id.
-        for suite in [result.suite] if result.suite else suites[result.id] or [""]:
-            tests[suite, result.id][result.date] = result
-            if result.passed:
-                passes[suite, result.id] = result.date
-    return [_row(list(nights.values()), passes.get(key)) for key, nights in tests.items()]
+    return [
+        _row(list(by_date(runs).values()), max((run.date for run in runs if run.passed), default=None))
+        for runs in by_test(results).values()
+    ]
 
 
 def in_order(rows: Sequence[Row]) -> list[Row]:
@@ -83,14 +72,14 @@ def days_between(first: dt.date, last: dt.date) -> list[dt.date]:
 def _row(nights: list[Result], last_pass: dt.date | None) -> Row:
     latest = nights[-1]
     # A night without a verdict on the code neither begins a failure nor ends one.
-    judged = health.judged(nights)
-    failure = judged[-1] if judged and not judged[-1].passed else None
+    verdicts_on_code = judged(nights)
+    failure = verdicts_on_code[-1] if verdicts_on_code and not verdicts_on_code[-1].passed else None
     leading = failure or latest
     relevant = [night for night in reversed(nights) if night.verdict in ("passed", "failed", leading.verdict)]
     streak = list(takewhile(lambda night: night.verdict == leading.verdict, relevant))
     since = streak[-1].date if leading.verdict in ("failed", "error") else None
     if failure:  # a regression's first slow nights passed
-        since = min(streak[-1].date, judged[first_bad_night(judged)].date)
+        since = min(streak[-1].date, verdicts_on_code[first_bad_night(verdicts_on_code)].date)
     if latest.passed and latest.doubts:
         suspect = any(check.suspect for check in latest.doubts)
         section = "Passing, but suspect" if suspect else "Passing, but not judged"
