@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,12 +11,11 @@ from tenacity import (
     RetryCallState,
     retry_if_exception,
     retry_if_result,
-    stop_after_attempt,
-    stop_after_delay,
-    stop_never,
     wait_exponential,
     wait_random_exponential,
 )
+
+from seatrial import clock
 
 T = TypeVar("T")
 
@@ -36,10 +34,10 @@ class Backoff:
     def retrying(self) -> AsyncRetrying:
         curve = wait_random_exponential if self.jitter else wait_exponential
         wait = curve(self.first, max=self.longest, exp_base=self.factor)
+        deadline = clock.monotonic() + self.seconds
         return AsyncRetrying(
             wait=lambda state: max(wait(state), _retry_after(state)),
-            stop=stop_after_delay(self.seconds)
-            | (stop_after_attempt(self.tries) if self.tries else stop_never),
+            stop=lambda state: clock.monotonic() >= deadline or state.attempt_number == self.tries,
             retry_error_callback=_last_outcome,
         )
 
@@ -52,11 +50,11 @@ class Pauses:
         self.reset()
 
     def reset(self) -> None:
-        self._began, self._next = time.monotonic(), self._backoff.first
+        self._began, self._next = clock.monotonic(), self._backoff.first
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self._began
+        return clock.monotonic() - self._began
 
     def next(self) -> float:
         seconds = min(self._next, self._backoff.longest)

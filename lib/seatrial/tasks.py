@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NoReturn
@@ -10,6 +9,7 @@ from typing import NoReturn
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
+from seatrial import clock
 from seatrial.engine import attempts, steps
 from seatrial.engine.lifecycle import run_for, run_of
 from seatrial.engine.monitor import monitor
@@ -143,5 +143,5 @@ async def _task_body(run: Run) -> AsyncIterator[Run]:
             fields["headline"], fields["cause"], fields["retry"]
         ) from error
     finally:
-        current.idle_since = time.monotonic()
+        current.idle_since = clock.monotonic()
         current.tasks.pop()

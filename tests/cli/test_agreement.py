@@ -11,8 +11,7 @@ from prefect.states import Cancelled, Crashed
 
 from seatrial.cli.run import _red_unless_completed, _status
 from seatrial.flows.suite import _final_state
-from seatrial.report.documents import run_document
-from seatrial.report.junit import junit_xml
+from seatrial.report.documents import junit_xml, run_document
 from seatrial.spec.errors import InfraError
 from tests.report.helpers import result_of
 

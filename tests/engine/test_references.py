@@ -21,9 +21,9 @@ from seatrial import (
 )
 from seatrial.cli.golden import golden
 from seatrial.flows.discover import find_suites
-from seatrial.flows.launch import launch
+from seatrial.flows.suite import launch
 from seatrial.plan.build import make_plan, prepare
-from seatrial.plan.options import RunOptions
+from seatrial.plan.definition import RunOptions
 from seatrial.records import curves
 from seatrial.site.block import load_site
 from tests.engine.running import run_flow, run_tests, suite_of

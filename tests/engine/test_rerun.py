@@ -11,7 +11,7 @@ from seatrial import LogPattern, Site, Test, Threshold, provisioned, run_workloa
 from seatrial.flows.janitor import sweep
 from seatrial.flows.starts import recording_failure
 from seatrial.plan.build import prepare
-from seatrial.plan.options import RunOptions, parse_keep
+from seatrial.plan.definition import RunOptions, parse_keep
 from seatrial.records import suite_starts
 from seatrial.records.hardware import kept_workloads
 from seatrial.records.run_record import RunRecord

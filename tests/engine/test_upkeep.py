@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import os
+from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
-from unittest.mock import patch
 from uuid import uuid4
 
 import pytest
@@ -14,7 +14,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.settings import temporary_settings
 from prefect.states import AwaitingRetry, Cancelling, Completed, Crashed, Pending, Running
 
-from seatrial import GkeCluster, Site, Test, janitor, revive
+from seatrial import GkeCluster, Site, Test, clock, janitor, revive
 from seatrial.engine.progress import Warnings
 from seatrial.engine.workloads import Workloads
 from seatrial.flows.janitor import sweep
@@ -182,9 +182,9 @@ def test_a_crashed_run_is_spared_until_it_can_have_been_revived(prefect, deploym
         id = prefect.create_flow_run_from_deployment(deployment).id
         prefect.set_flow_run_state(id, state(), force=True)
         leave(state.__name__.lower(), run_id=str(id))
-    with patch("seatrial.flows.janitor.datetime") as clock:
-        clock.now.return_value = datetime.now(UTC) + timedelta(minutes=20)
-        assert not asyncio.run(sweep(site, False)).problems
+    later = copy_context()
+    later.run(clock.current.set, clock.SYSTEM._replace(now=lambda: datetime.now(UTC) + timedelta(minutes=20)))
+    assert not later.run(asyncio.run, sweep(site, False)).problems
     assert alive() == {"crashed"}
 
 

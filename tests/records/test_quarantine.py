@@ -5,8 +5,7 @@ import pytest
 
 from seatrial import Site, Test
 from seatrial.records import quarantine
-from seatrial.report.documents import run_document
-from seatrial.report.junit import junit_xml
+from seatrial.report.documents import junit_xml, run_document
 from tests.engine.running import run_flow, run_tests, subflows, suite_of
 from tests.judge.nights import night
 

@@ -8,8 +8,7 @@ from rich.console import Console
 
 from seatrial import Site
 from seatrial.report.build import write_page
-from seatrial.report.documents import run_document
-from seatrial.report.junit import junit_xml
+from seatrial.report.documents import junit_xml, run_document
 from seatrial.report.terminal import print_summary, verdict_line
 from seatrial.spec.result import CheckResult
 from tests.report.helpers import result_of

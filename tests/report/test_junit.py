@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from seatrial.report.junit import junit_xml
+from seatrial.report.documents import junit_xml
 from tests.report.helpers import result_of
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from seatrial import Site
 from seatrial.records import quarantine
 from seatrial.report.build import write_page
-from seatrial.report.junit import junit_xml
+from seatrial.report.documents import junit_xml
 from seatrial.report.markdown import results_table
 from seatrial.report.page.absences import mark_absent
 from seatrial.report.page.hours import Hours, add_hours

@@ -2,8 +2,7 @@ from io import StringIO
 
 from rich.console import Console
 
-from seatrial.report.progress import ProgressView
-from seatrial.report.terminal import print_summary
+from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.result import Progress
 from tests.report.helpers import result_of
 

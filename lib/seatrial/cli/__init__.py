@@ -31,10 +31,12 @@ COMMANDS = [
     *("quarantine", "bisect", "golden", "accelerators", "ui", "init", "import-xlml", "deploy"),
     *("doctor", "janitor"),
 ]
+# The module of each command that has none of its own name.
+MODULES = {"demo": "run", "status": "live", "cancel": "live", "compare": "history", "report": "history"}
+MODULES |= {"import-xlml": "init", "doctor": "plan"}
 for position, name in enumerate(COMMANDS):  # by name, so that only the chosen one is imported
-    function = name.replace("-", "_")
     app.command(
-        f"seatrial.cli.{'run' if name == 'demo' else function}:{function}", name=name, sort_key=position
+        f"seatrial.cli.{MODULES.get(name, name)}:{name.replace('-', '_')}", name=name, sort_key=position
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.cli import options, output
 from seatrial.cli.embedded import choose_server, open_site
 from seatrial.cli.stopping import run_until_stopped
-from seatrial.report.progress import ProgressView
+from seatrial.report.terminal import ProgressView
 from seatrial.spec.result import Progress
 from seatrial.spec.text import printable
 

@@ -1,22 +1,27 @@
-"""`seatrial history`."""
+"""`seatrial history`, `compare` and `report`, which show recorded results."""
 
 import datetime as dt
 import glob
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from seatrial import clock, storage
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
-from seatrial.history.nights import by_date
+from seatrial.history.nights import by_date, was_tried
 from seatrial.report import text
+from seatrial.report.compare import comparison, rows
 from seatrial.report.documents import history_document
 from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.ids import pick
 from seatrial.spec.result import Result
+from seatrial.spec.text import one_line, printable
 
 # A change on the first day listed shows only against the days before it.
 LEAD_DAYS = 60
@@ -104,7 +109,7 @@ def read_test(site: Site, dataset: str | None, suite: str | None, days: int, tes
 
 
 def _ago(days: int) -> dt.date:
-    return dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
+    return clock.today() - dt.timedelta(days)
 
 
 def latest(results: list[Result], test: str, days: int) -> Result:
@@ -129,7 +134,7 @@ def parse_date(text: str) -> dt.date:
 
 
 def days_back_to(date: dt.date) -> int:
-    return min(36_500, (dt.datetime.now(dt.UTC).date() - date).days)
+    return min(36_500, (clock.today() - date).days)
 
 
 def of_test(results: list[Result], last: Result) -> list[Result]:
@@ -144,3 +149,88 @@ def on_date(results: list[Result], date: dt.date) -> Result:
         nearest = ", ".join(map(str, sorted(nights, key=lambda day: abs(day - date))[:3]))
         raise BadInput(f"{results[0].id!r} has no result of {date}; the nearest are of {nearest}")
     return nights[date]
+
+
+DAYS = 366
+
+
+def compare(
+    test: str,
+    first: str | None = None,
+    second: str | None = None,
+    /,
+    *,
+    suite: str | None = None,
+    dataset: Dataset = None,
+    site: options.SiteRef = None,
+    json: options.Json = False,
+) -> None:
+    """Set two runs of a test side by side: by default, its last pass and its latest run.
+
+    Parameters
+    ----------
+    test
+        A test's id, or a glob that matches one.
+    first
+        The date of the first run, as YYYY-MM-DD.
+    second
+        The date of the second run. Default: the latest run.
+    suite
+        Its suite's name, if several suites have this id.
+    """
+    dates = [parse_date(each) for each in (first, second) if each is not None]
+    days, opened = max([DAYS, *map(days_back_to, dates)]), site_of(site)
+    results = read_test(opened, dataset, suite, days, test)
+    results = of_test(results, latest(results, test, days))
+    # A skip or a cancel has nothing to compare.
+    newest = max(results, key=lambda each: (was_tried(each), each.date, each.ended_at))
+    after = on_date(results, dates[1]) if dates[1:] else newest
+    others = [each for each in results if each is not after]
+    if not (dates or others):
+        raise BadInput(f"{after.id!r} has run only once, so there is nothing to compare")
+    before = on_date(results, dates[0]) if dates else max(others, key=_as_reference)
+    document = comparison(opened.output_root, before, after)
+    if json:
+        output.print_json(document)
+        return
+    console = output.console()
+    console.print(one_line(f"{after.suite}/{after.id}"), style="bold")
+    print_table(console, rows(before, after))
+    lines = [printable(line).replace("\n", "\n    ") for line in document["changes"]]
+    heading = "What differs:" if lines else "Nothing that was recorded differs in what ran."
+    console.print(f"\n{heading}", *lines, sep="\n  ", soft_wrap=True)
+
+
+def _as_reference(result: Result) -> tuple[bool, bool, bool, dt.date, dt.datetime]:
+    """Rank results so that the last pass outside a trial wins or, with no pass, the run before."""
+    return result.passed, was_tried(result), not result.trial, result.date, result.ended_at
+
+
+def report(
+    *,
+    file: Annotated[str | None, Parameter(name=["--output", "-o"])] = None,
+    days: int = 30,
+    site: options.SiteRef = None,
+    json: bool = False,
+) -> None:
+    """Write one HTML page that says what broke, whose fault it is, and since when.
+
+    Parameters
+    ----------
+    file
+        A file or a gs:// URL. Default: report.html.
+    days
+        How many days to look back. Default: 30.
+    json
+        Print the accelerator-hours by team and by kind of chip. The page is then written only with -o.
+    """
+    opened = site_of(site)  # before the import, since it settles Prefect's settings
+    from seatrial.report.build import hours_document, write_report
+
+    if file or not json:
+        where = file or "report.html"
+        where = where if storage.is_url(where) else str(Path(where).expanduser().absolute())
+        summary = write_report(opened, where, days)
+        print(summary, f"Report: {printable(where)}", sep="\n", file=sys.stderr if json else sys.stdout)
+    if json:
+        output.print_json(hours_document(opened, days))

@@ -1,12 +1,15 @@
-"""`seatrial plan`."""
+"""`seatrial plan` and `seatrial doctor`, which check suites without taking hardware."""
 
+import asyncio
 import datetime as dt
 import os
 import threading
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from seatrial import clock
 from seatrial.cli import options, output
-from seatrial.cli.embedded import EmbeddedServer, choose_server, open_site
+from seatrial.cli.embedded import EmbeddedServer, choose_server, configured_server, open_site
 from seatrial.report import text
 from seatrial.report.page.hours import chips_of, planned_hours
 from seatrial.report.terminal import print_table
@@ -14,7 +17,7 @@ from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
-from seatrial.spec.text import one_line
+from seatrial.spec.text import one_line, printable
 
 if TYPE_CHECKING:
     from seatrial.plan.build import Plan
@@ -69,7 +72,7 @@ def _history(site: Site, plans: "list[Plan]") -> list[Result]:
     answers: list[list[Result] | str] = []
 
     def read() -> None:
-        since = dt.datetime.now(dt.UTC).date() - dt.timedelta(HISTORY_DAYS)
+        since = clock.today() - dt.timedelta(HISTORY_DAYS)
         try:
             answers.append(site.open_history().read(since=since, ids=ids) if ids else [])
         except (BadInput, InfraError, OSError) as error:
@@ -166,3 +169,55 @@ def _show(planned: "Plan", history: list[Result]) -> None:
             line += f", and about {usual:,.1f} as history suggests{new if ids - passed else ''}"
         console.print(line, soft_wrap=True)
     console.print()
+
+
+def doctor(
+    suite: str | None = None,
+    /,
+    *,
+    site: options.SiteRef = None,
+    grants: bool = False,
+    json: options.Json = False,
+) -> int:
+    """Check, before the night, all that the suites need. This takes no hardware.
+
+    Parameters
+    ----------
+    suite
+        A suite's name under ./flows, or a .py file. Default: all under ./flows.
+    grants
+        Only print the IAM and RBAC grants that the site needs, as commands. This needs no credentials.
+    """
+    server = configured_server()
+    if grants:
+        if json:
+            raise BadInput("--grants prints commands; leave out --json")
+        from seatrial.deploy.grants import script
+        from seatrial.flows.discover import FLOWS
+
+        with output.stdout_reserved():
+            chosen = open_site(site, server or EmbeddedServer(), to_use=False)
+            plans = make_plans(suite, chosen, {}) if suite or FLOWS.is_dir() else []
+        print(script(chosen, plans), end="")
+        return 0
+    with output.stdout_reserved():
+        chosen = open_site(site, server or EmbeddedServer())
+        plans = make_plans(suite, chosen, {})
+        from seatrial.deploy.doctor import examine
+
+        findings = asyncio.run(examine(chosen, plans, has_server=bool(server)))
+    problems = sum(bool(finding.problem) for finding in findings)
+    if json:
+        output.print_json({"ok": not problems, "findings": [asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            line = (
+                f"FAIL  {finding.subject}: {finding.problem}"
+                if finding.problem
+                else f"ok    {finding.subject}"
+            )
+            print(printable(line))
+            if finding.fix:
+                print(printable(f"      fix: {finding.fix}"))
+        print(f"{text.count(problems, 'problem')}." if problems else "All is well.")
+    return 1 if problems else 0

@@ -2,6 +2,7 @@
 
 import datetime as dt
 
+from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
 from seatrial.cli.history import parse_date, read_history
@@ -47,7 +48,7 @@ def quarantine(
     remove
         End the quarantine of this glob.
     """
-    today = dt.datetime.now(dt.UTC).date()
+    today = clock.today()
     if not (suite and glob) and (reason or until or owner or ticket or remove or glob is not None):
         raise BadInput("name the tests, as in: seatrial quarantine SUITE 'GLOB'")
     if remove and (reason or until or owner or ticket):

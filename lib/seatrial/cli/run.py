@@ -1,7 +1,6 @@
 """`seatrial run` and `seatrial demo`."""
 
 import asyncio
-import datetime as dt
 import os
 import tempfile
 from contextlib import nullcontext
@@ -10,17 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site
 from seatrial.cli.stopping import run_until_stopped
 from seatrial.cli.ui import own_command
 from seatrial.history.nights import is_red
-from seatrial.plan.options import RunOptions, parse_keep
+from seatrial.plan.definition import RunOptions, parse_keep
 from seatrial.plan.workdir import pack
-from seatrial.report.documents import run_document
-from seatrial.report.junit import junit_xml
-from seatrial.report.progress import ProgressView
-from seatrial.report.terminal import print_summary
+from seatrial.report.documents import junit_xml, run_document
+from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.storage import home
@@ -163,8 +161,8 @@ def _launch(
 ) -> "tuple[Plan, list[Result]]":
     from seatrial.flows.discover import find_suites
     from seatrial.flows.janitor import sweep_dead_runs
-    from seatrial.flows.launch import launch
     from seatrial.flows.starts import recording_failure
+    from seatrial.flows.suite import launch
     from seatrial.plan.build import prepare
 
     suites = find_suites(ref)
@@ -186,7 +184,7 @@ def _launch(
         view.note(note)
     if not plan.tests:
         return plan, []
-    if plan.unrecorded:
+    if plan.labels.unrecorded:
         output.warn(
             f"{chosen.name} is a production site, so this run is a trial; --record would make it count"
         )
@@ -229,5 +227,5 @@ def _cancelled(plan: "Plan", test_id: str) -> Result:
         trial=plan.trial,
         verdict="cancelled",
         headline="the run was stopped",
-        ended_at=dt.datetime.now(dt.UTC),
+        ended_at=clock.now(),
     )

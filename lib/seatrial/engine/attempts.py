@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any
 
+from seatrial import clock
 from seatrial.engine.results import CANCELLED, error_fields
 from seatrial.engine.run import Run
 from seatrial.engine.test_run import Action, Change, change_since, next_action
@@ -90,7 +90,7 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         flow_run_id=str(run.flow_run.id),
         attempt=last.workload.attempt + 1 if last else 1,
         date=run.date,
-        created_at=datetime.now(UTC),
+        created_at=clock.now(),
         output_root=run.site.output_root,
         image=image,
         withheld=tuple(sorted({*run.site.secrets, *run.labels.all_secrets, *run.masker.secrets})),

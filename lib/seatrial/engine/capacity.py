@@ -6,12 +6,11 @@ What is taken is counted from live workloads, so no crash can leave it wrong.
 """
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
 
+from seatrial import clock
 from seatrial.backends.base import Resource
 from seatrial.engine.progress import ProgressReporter
 from seatrial.engine.workloads import Workloads
@@ -81,10 +80,10 @@ class CapacityQueue:
                 others = [run for id, run in runs.items() if id != self._run_id]
                 reason, answered = (
                     reason_to_wait(ticket, test.target, others, held, capacity),
-                    time.monotonic(),
+                    clock.monotonic(),
                 )
             except InfraError as error:
-                if error.cause != "network" or time.monotonic() - answered > OUTAGE_SECONDS:
+                if error.cause != "network" or clock.monotonic() - answered > OUTAGE_SECONDS:
                     raise
                 reason = f"cannot count what is taken: {error}"
             if reason:
@@ -94,9 +93,9 @@ class CapacityQueue:
 
         own_queue = self._locks[asyncio.get_running_loop(), test.target]
         if own_queue.locked():
-            progress.queued(f"target {test.target!r}: behind other tests of this suite")
+            ProgressReporter(test.id).queued(f"target {test.target!r}: behind other tests of this suite")
         async with own_queue:
-            ticket, answered = Ticket(size=test.size, since=datetime.now(UTC)), time.monotonic()
+            ticket, answered = Ticket(size=test.size, since=clock.now()), clock.monotonic()
             try:
                 while True:
                     await poll(has_room, PAUSES)

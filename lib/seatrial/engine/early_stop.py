@@ -11,7 +11,7 @@ from functools import partial
 
 from prefect import get_run_logger
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.metrics.sources import Scan
 from seatrial.spec.events import host_of
 from seatrial.spec.masking import Masker
@@ -68,9 +68,9 @@ class EarlyStop:
 
     def needs_flush(self) -> bool:
         """Say whether the logs should be stored now, since they may hold a NaN and patterns read stored logs."""
-        if not self._suspect or time.monotonic() < self._next_flush:
+        if not self._suspect or clock.monotonic() < self._next_flush:
             return False
-        self._next_flush = time.monotonic() + EARLY_FLUSH_SECONDS
+        self._next_flush = clock.monotonic() + EARLY_FLUSH_SECONDS
         return True
 
     def on_flush(self, logs: Mapping[str, str]) -> None:

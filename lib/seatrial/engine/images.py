@@ -1,8 +1,9 @@
 """Pin each image to one digest for a whole run, so that all hosts, attempts and retries run the same bytes."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
+from seatrial import clock
 from seatrial.backends import registry
 from seatrial.engine.progress import ProgressReporter
 from seatrial.judge.verdict import format_duration
@@ -31,7 +32,7 @@ class Images:
         if image in self._record.header.images:
             return self._record.header.images[image]
         # An image of the past that is missing will not come.
-        nightly = image != test.image and date >= datetime.now(UTC).date() - timedelta(days=1)
+        nightly = image != test.image and date >= clock.today() - timedelta(days=1)
         limit = self._site.image_timeout if nightly else timedelta(0)
         key = asyncio.get_running_loop(), image
         if key not in self._lookups or self._lookups[key].is_over:

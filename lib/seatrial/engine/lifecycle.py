@@ -14,6 +14,7 @@ from uuid import UUID
 from prefect import Flow, State, get_client
 from prefect.client.schemas.objects import FlowRun
 
+from seatrial import clock
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
 from seatrial.orchestration import compat, restarts, subflows
@@ -134,7 +135,7 @@ async def _create(
     flow_run: FlowRun, site: Site, labels: RunLabels, date: dt.date | None, ids: list[str]
 ) -> Run:
     record = RunRecord(site.output_root, await restarts.stable_id(flow_run))
-    scheduled = flow_run.expected_start_time or dt.datetime.now(dt.UTC)
+    scheduled = flow_run.expected_start_time or clock.now()
     await record.open(date or scheduled.astimezone(dt.UTC).date(), tests=ids, reused=labels.reused)
     commit, dirty = await asyncio.to_thread(provenance.commit_of, labels.file)
     started = {"started_by": provenance.started_by(flow_run), "commit": commit, "dirty": dirty}

@@ -1,11 +1,10 @@
 """Store each host's whole log, masked, with no byte lost or doubled when another process takes over."""
 
 import json
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.engine.prelude import Reports
 from seatrial.records.logs import format_1_folder, log_folder, log_url, logs_among, masks_url
 from seatrial.spec.events import Output
@@ -54,7 +53,7 @@ class LogWriter:
         self._masker = masker
         self._logs: dict[str, _Log] = {}
         self._interval = 30 if storage.is_url(output) else 1
-        self._flushed_at = time.monotonic()
+        self._flushed_at = clock.monotonic()
         self._next_checkpoint = 0.0
         self._added = 0
         self._failed = False
@@ -112,7 +111,7 @@ class LogWriter:
 
     @property
     def due(self) -> bool:
-        waited = time.monotonic() - self._flushed_at > self._interval
+        waited = clock.monotonic() - self._flushed_at > self._interval
         return self._added >= FLUSH_BYTES or (waited and (self._added > 0 or self._failed))
 
     def flush(self, routine: bool = False) -> None:
@@ -120,9 +119,9 @@ class LogWriter:
 
         A routine flush leaves out the cursors if Cloud Storage has only just taken them.
         """
-        self._flushed_at, self._added = time.monotonic(), 0
+        self._flushed_at, self._added = clock.monotonic(), 0
         self._store()
-        if routine and storage.is_url(self._checkpoint) and time.monotonic() < self._next_checkpoint:
+        if routine and storage.is_url(self._checkpoint) and clock.monotonic() < self._next_checkpoint:
             return
         saved = {
             "folder": self._folder,
@@ -131,7 +130,7 @@ class LogWriter:
             "reports": self.reports.model_dump(),
         }
         storage.write(self._checkpoint, json.dumps(saved).encode())
-        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+        self._next_checkpoint = clock.monotonic() + CHECKPOINT_SECONDS
 
     def _store(self) -> None:
         masks, texts = [log.masks for log in self._logs.values()], [log.text for log in self._logs.values()]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
+from seatrial import clock
 from seatrial.engine.attempts import entry_of
 from seatrial.engine.early_stop import EarlyStop
 from seatrial.engine.logs import LogWriter
@@ -80,7 +81,7 @@ async def _follow(
     progress = ProgressReporter(workload.test.id)
     early = EarlyStop(workload, masker, logs.urls)
     stopped = {}
-    expiry = asyncio.timeout(max(workload.expires_at - datetime.now(UTC), REPLAY_TIME).total_seconds())
+    expiry = asyncio.timeout(max(workload.expires_at - clock.now(), REPLAY_TIME).total_seconds())
     try:
         async with expiry, aclosing(backend.follow(workload, cursors)) as events:
             async for event in events:
@@ -116,12 +117,12 @@ async def _follow(
                         await uninterrupted(asyncio.to_thread(logs.flush, routine=True))
                         early.on_flush(logs.urls)
     except InfraError as error:
-        timeouts.observe(Interrupted(datetime.now(UTC), error.cause, masker.text(str(error)), error.retry))
+        timeouts.observe(Interrupted(clock.now(), error.cause, masker.text(str(error)), error.retry))
     except TimeoutError:
         if not expiry.expired():
             raise
         message = f"target {workload.test.target!r} did not report its end before it expired"
-        timeouts.observe(Interrupted(datetime.now(UTC), "network", message, retry=False))
+        timeouts.observe(Interrupted(clock.now(), "network", message, retry=False))
     except BaseException:
         # Not awaited, so that the delete is not held up. The next follower and the interpreter wait for it.
         following.callback(logs.flush)

@@ -1,13 +1,13 @@
 """Report progress and warnings to the terminal and to Prefect's log."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 from prefect import get_run_logger
 
+from seatrial import clock
 from seatrial.records.live import LiveTests, State
 from seatrial.spec.errors import explain
 from seatrial.spec.masking import Masker
@@ -30,7 +30,7 @@ class ProgressReporter:
         self._logger = get_run_logger()
         self._unlogged: str | None = None
         self._has_logged = False
-        self._next_line = time.monotonic() + FIRST_LINE_SECONDS
+        self._next_line = clock.monotonic() + FIRST_LINE_SECONDS
 
     def waiting(self, reason: str, state: State = "queued") -> None:
         if self._live:
@@ -53,10 +53,10 @@ class ProgressReporter:
             on_progress.get()(Progress(self._id, "running", line))
 
     def tick(self) -> None:
-        if self._unlogged and time.monotonic() >= self._next_line:
+        if self._unlogged and clock.monotonic() >= self._next_line:
             self._logger.info("%s", self._unlogged)
             self._has_logged = True
-            self._unlogged, self._next_line = None, time.monotonic() + LINE_SECONDS
+            self._unlogged, self._next_line = None, clock.monotonic() + LINE_SECONDS
 
 
 class Warnings:

@@ -1,7 +1,6 @@
 """Make a test's result, decide on an automatic retry, and store the result in the history and the record."""
 
 import asyncio
-import datetime as dt
 import json
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.engine.test_run import TestRun
 from seatrial.judge.differences import compare_with_earlier_images, since_last_pass
 from seatrial.judge.incidents import is_in_incident
@@ -91,7 +90,7 @@ class Results:
             "quarantine": self._quarantine(test, verdict),
             "reused": {id: reused[id] for id in test.needs if id in reused},
             "workdir": workdir and workdir.digest,
-            "ended_at": dt.datetime.now(dt.UTC),
+            "ended_at": clock.now(),
         }
         return Result(verdict=verdict, headline=one_line(self._run.masker.text(headline)), **labels | fields)
 

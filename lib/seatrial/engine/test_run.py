@@ -1,12 +1,12 @@
 """The state of one test in a run, and what to do with it next."""
 
 import asyncio
-import time
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seatrial import clock
 from seatrial.records.run_record import Entry
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
@@ -58,7 +58,7 @@ class RunningSteps:
 
     result: Result | None = None  # so far: the steps may yet fail it
     tasks: list[object] = field(default_factory=list)  # those of Seatrial's tasks that they are in
-    idle_since: float = field(default_factory=time.monotonic)  # when they last left one
+    idle_since: float = field(default_factory=clock.monotonic)  # when they last left one
     provisioned: dict[str, Test] = field(default_factory=dict)  # by the name of the workload
 
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 
+from seatrial import clock
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.prelude import with_prelude
 from seatrial.engine.progress import Warnings
@@ -96,7 +97,7 @@ class Workloads:
 
         def is_transient(error: Exception) -> bool:
             is_outage = isinstance(error, InfraError) and error.cause == "network" and error.retry
-            return is_outage and datetime.now(UTC) <= workload.expires_at
+            return is_outage and clock.now() <= workload.expires_at
 
         self.live[workload.name] = workload
         return await with_retries(attach, is_transient, OUTAGE)
@@ -134,7 +135,7 @@ class Workloads:
         return record
 
     async def _keep(self, workload: Workload) -> Kept:
-        now = datetime.now(UTC)
+        now = clock.now()
         if earlier := await asyncio.to_thread(self._kept.get, workload.name):
             return earlier  # by a process that died before it recorded the verdict
         until = min(now + workload.extra_time, workload.expires_at)
@@ -154,7 +155,7 @@ class Workloads:
         return record
 
     async def _expire(self, workload: Workload, until: datetime) -> None:
-        await asyncio.sleep((until - datetime.now(UTC)).total_seconds())
+        await asyncio.sleep((until - clock.now()).total_seconds())
         with suppress(InfraError, OSError):  # the janitor tries again
             await self.backend(workload.target).delete(workload.name)
             await asyncio.to_thread(self._kept.remove, workload.name)
@@ -174,7 +175,7 @@ class Workloads:
                     if (other.suite, other.trial) == (suite, False)
                     and other.run_id != flow_run_id
                     and other.size
-                    and other.expires_at > datetime.now(UTC)
+                    and other.expires_at > clock.now()
                 ]
         if not any(other.may_be_kept for other in of_this_test()):
             return of_this_test()

@@ -14,6 +14,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Completed, Failed
 
+from seatrial import clock
 from seatrial.engine.lifecycle import site_for, this_flow_run
 from seatrial.orchestration.schedules import cancel_if_overdue, last_due
 from seatrial.records import paths
@@ -40,7 +41,7 @@ async def digest(site: str | None = None) -> State[Any]:
     flow_run = this_flow_run()
     if overdue := await cancel_if_overdue(flow_run):
         return overdue
-    opened, now = await site_for(flow_run, site), dt.datetime.now(dt.UTC)
+    opened, now = await site_for(flow_run, site), clock.now()
     missed, problems = await find_missed_suites(opened, now)
     absent = f"Did not run: {', '.join(missed)}. " if missed else ""
     url = paths.report(opened.output_root, opened.name, now)

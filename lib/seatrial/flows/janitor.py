@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -13,6 +13,7 @@ from prefect import State, flow, get_client, get_run_logger
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.states import Completed, Crashed, Failed
 
+from seatrial import clock
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.lifecycle import site_for, this_flow_run
 from seatrial.orchestration.schedules import cancel_if_overdue
@@ -96,7 +97,7 @@ async def _sweep_former_targets(site: Site, dry_run: bool, report: Sweep) -> Non
             is_empty = await _sweep_target(as_it_was, used.name, dry_run, report)
             if len(report.problems) > problems:
                 report.problems[-1] += f"; the site no longer has it, so if it is gone, delete {file.url}"
-            elif is_empty and not dry_run and datetime.now(UTC) - file.modified > FORGET_TARGET_AFTER:
+            elif is_empty and not dry_run and clock.now() - file.modified > FORGET_TARGET_AFTER:
                 await asyncio.to_thread(store.remove, name)
     except Exception as error:
         report.problems.append(f"could not read the site's former targets: {explain(error)}")
@@ -169,7 +170,7 @@ async def _sweep_kept(
     if any(each.may_be_kept for each in listed):
         # Read again after the listing, since a run may have kept one and ended meanwhile.
         report.kept = (await _new_sweep(site)).kept
-    records, now = report.kept, datetime.now(UTC)
+    records, now = report.kept, clock.now()
     if records is None:
         return [each for each in listed if not each.may_be_kept or each.expires_at < now]
     by_name = {each.name: each for each in listed}
@@ -234,7 +235,7 @@ async def _close_subflows(run_id: str, end: State[Any]) -> None:
 
 
 def _reason_to_remove(resource: Resource, ends: dict[str, State[Any]], site: Site) -> str | None:
-    now = datetime.now(UTC)
+    now = clock.now()
     if resource.expires_at < now:
         return f"it expired at {resource.expires_at:%Y-%m-%d %H:%M %Z}"
     end = ends.get(resource.run_id)

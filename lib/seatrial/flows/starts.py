@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from cronsim import CronSim
 from prefect.client.schemas.objects import FlowRun
 
+from seatrial import clock
 from seatrial.orchestration.schedules import next_due
 from seatrial.plan.build import options_of
 from seatrial.plan.definition import Definition
@@ -36,7 +37,7 @@ async def recording_failure(
             is_mistyped = set(problems) - set(suite.bind({})[1])
             is_trial = is_mistyped or values["image"] or suite.is_changed(values)
             if not (is_trial or values["only"] or options_of(suite, parameters).failed):
-                today = dt.datetime.now(dt.UTC).date()
+                today = clock.today()
                 date = min(values["date"] or today, today)
                 await record_start(suite, site, date, flow_run, failure=one_line(str(error)))
         raise
@@ -45,7 +46,7 @@ async def recording_failure(
 async def record_start(
     suite: Definition, site: Site, date: dt.date, flow_run: FlowRun | None, **fields: Any
 ) -> None:
-    now = dt.datetime.now(dt.UTC)
+    now = clock.now()
     due = scheduled = flow_run and await next_due(flow_run, now)
     if suite.cron and not (scheduled or "failure" in fields):
         due = next(CronSim(suite.cron, dt.datetime.combine(date, dt.time.max, dt.UTC)), None)

@@ -1,10 +1,10 @@
 """Run a test's own `steps` in place of the four tasks, and turn the way that they end into its result."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from seatrial import clock
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
 from seatrial.engine.test_run import RunningSteps, running_steps
@@ -58,7 +58,7 @@ async def _time_limit(run: Run, test: Test, steps: RunningSteps) -> AsyncIterato
     token = running_steps.set(steps)
 
     async def watch() -> None:
-        while (left := seconds if steps.tasks else steps.idle_since + seconds - time.monotonic()) > 0:
+        while (left := seconds if steps.tasks else steps.idle_since + seconds - clock.monotonic()) > 0:
             await asyncio.sleep(left)
         for workload in run.workloads.live_of(test):  # first, or the attempt would be recorded as cancelled
             await uninterrupted(attempts.abandon(run, workload, hung))

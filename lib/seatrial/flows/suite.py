@@ -15,6 +15,7 @@ from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Completed, Failed
 
 from seatrial.engine.lifecycle import open_run, site_for, this_flow_run
+from seatrial.engine.progress import on_progress
 from seatrial.engine.results import CANCELLED
 from seatrial.engine.run import Run
 from seatrial.flows.starts import record_start, recording_failure
@@ -30,7 +31,7 @@ from seatrial.records.run_record import RunRecord
 from seatrial.report.markdown import results_table, summary, worst_first
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import slug
-from seatrial.spec.result import Result
+from seatrial.spec.result import Progress, Result
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
 
@@ -99,7 +100,7 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
             return Completed(message="No selected test failed in the latest run", data=[])
         date = plan.date if plan.options.failed else parameters.get("date")
         async with open_run(plan.site, plan.labels, date, plan.tests, secrets) as run:
-            if not plan.trial and len(plan.tests) == len(plan.all_ids):
+            if not plan.trial and len(plan.tests) == len(plan.labels.all_ids):
                 start = record_start(definition, plan.site, run.date, flow_run, tests=list(run.tests))
                 await run.warnings.warn_on_error(definition.name, "record its start for the report", start)
             # The run's own heartbeat has begun, and is enough. Each subflow's would take a thread.
@@ -200,3 +201,28 @@ def _final_state(run: Run, results: list[Result]) -> State[Any]:
     first = [f"{result.id}: {result.headline}" for result in others[:1]]
     message = ". ".join([message, *incidents.describe(results), *first, *warnings])
     return Failed(message=message) if red else Completed(message=message, data=results)
+
+
+async def launch(
+    suite: Suite,
+    plan: Plan,
+    secrets: dict[str, str],
+    parameters: dict[str, Any],
+    show: Callable[[Progress], None],
+) -> State[Any]:
+    """Run a plan as its suite's flow, for the command line. The parameters are what Prefect shows."""
+    ended: set[str] = set()
+
+    def watch(update: Progress) -> None:
+        if update.result:
+            ended.add(update.id)
+        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
+            show(update)
+
+    on_progress.set(watch)
+    prepared.set((plan, secrets))
+    typed, _ = suite.definition.bind(parameters)
+    state: State[Any] = await suite(**typed, return_state=True)  # type: ignore[misc]
+    if any(test.id not in ended for test in plan.tests):
+        raise InfraError(f"the run ended early: {state.message}")
+    return state

@@ -2,12 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from prefect import get_run_logger
 
+from seatrial import clock
 from seatrial.engine import attempts
 from seatrial.engine.lifecycle import run_for, this_flow_run
 from seatrial.engine.progress import on_progress
@@ -87,7 +88,7 @@ def _long_wait(run: Run, test: Test) -> str | None:
     """Return what a test waits for, once it has waited for long enough to be worth two calls to Prefect."""
     live = run.live.get(test.id)
     limit = SHOWN_AFTER.get(live.state) if live else None
-    return live.waiting_for if live and limit and datetime.now(UTC) - live.since > limit else None
+    return live.waiting_for if live and limit and clock.now() - live.since > limit else None
 
 
 async def _skip_or_attempt(run: Run, test: Test) -> Result:

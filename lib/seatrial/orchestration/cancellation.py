@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +11,7 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter, EventNameFilter
 
+from seatrial import clock
 from seatrial.orchestration import restarts
 
 # Events trigger a read of the states. In case one is lost, a run also polls: every 240 s / its live tests.
@@ -50,9 +50,9 @@ class Cancellation:
 
     async def is_evicted(self) -> bool:
         """Say whether the process is stopping only to start again elsewhere. One shutdown asks Prefect once."""
-        if not self._evicted or time.monotonic() - self._evicted_at > SHUTDOWN_SECONDS:
+        if not self._evicted or clock.monotonic() - self._evicted_at > SHUTDOWN_SECONDS:
             self._evicted = asyncio.create_task(restarts.is_evicted(self.flow_run))
-            self._evicted_at = time.monotonic()
+            self._evicted_at = clock.monotonic()
         return await asyncio.shield(self._evicted)
 
     async def _listen(self) -> None:

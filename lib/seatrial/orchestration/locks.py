@@ -1,7 +1,6 @@
 """A lock between flow runs, made of a Prefect concurrency limit of one slot."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -9,6 +8,7 @@ import httpx
 from prefect import get_client
 from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 
+from seatrial import clock
 from seatrial.retry import Backoff, poll
 
 STUCK_SECONDS = 60
@@ -36,11 +36,11 @@ async def lock(name: str) -> AsyncIterator[None]:
             while not (held := await poll(acquire, Backoff(longest=10, factor=1.5, seconds=STUCK_SECONDS))):
                 reset = GlobalConcurrencyLimitUpdate(active_slots=0)  # its holder died
                 await client.update_global_concurrency_limit(name, reset)
-        began = time.monotonic()
+        began = clock.monotonic()
         try:
             yield
         finally:
             with suppress(httpx.HTTPError, TimeoutError):
                 async with asyncio.timeout(10):
                     if held:
-                        await client.release_concurrency_slots([name], 1, time.monotonic() - began)
+                        await client.release_concurrency_slots([name], 1, clock.monotonic() - began)

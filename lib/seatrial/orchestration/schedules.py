@@ -8,6 +8,7 @@ from prefect import State, get_client
 from prefect.client.schemas.objects import DeploymentSchedule, FlowRun
 from prefect.states import Cancelled
 
+from seatrial import clock
 from seatrial.orchestration.compat import schedule_times
 
 # Prefect lists times only forwards, and 1,000 at most, so the last one is sought in ever longer spans.
@@ -21,7 +22,7 @@ async def cancel_if_overdue(flow_run: FlowRun) -> State[Any] | None:
         return None
     async with get_client() as client:
         schedules = await client.read_deployment_schedules(flow_run.deployment_id)
-    after, now = scheduled + timedelta(seconds=1), datetime.now(UTC)
+    after, now = scheduled + timedelta(seconds=1), clock.now()
     times = [time for each in schedules if each.active for time in schedule_times(each.schedule, after, now)]
     if not times:
         return None

@@ -7,6 +7,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
+from seatrial import clock
 from seatrial.history.nights import blames_the_test, nightly, ran_to_the_end
 from seatrial.judge.bisection import Mark
 from seatrial.judge.changes import find_changes
@@ -63,7 +64,7 @@ def ask(results: Sequence[Result], metric: str | None, good: dt.date | None, bad
 def _check_ends(good: dt.date, bad: dt.date) -> None:
     if good >= bad:
         raise BadInput(f"the good day, {good}, must come before the bad day, {bad}")
-    if bad > dt.datetime.now(dt.UTC).date():
+    if bad > clock.today():
         raise BadInput(f"the bad day, {bad}, is in the future (days are in UTC); choose an earlier one")
     if (bad - good).days > MAX_DAYS:
         raise BadInput(f"{good} and {bad} are over {MAX_DAYS} days apart; choose closer days")

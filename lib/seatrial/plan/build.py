@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from seatrial import clock
 from seatrial.plan import validation
-from seatrial.plan.definition import OPTIONS, Definition
-from seatrial.plan.options import RunOptions, parse_keep
+from seatrial.plan.definition import OPTIONS, Definition, RunOptions, parse_keep
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
 from seatrial.site.model import Site
@@ -21,8 +21,8 @@ from seatrial.spec.result import Reused
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
 
-# On GKE each test's workdir is stored in the cluster's own database, which holds a few gigabytes.
-MAX_WORKDIR_BYTES_ON_A_CLUSTER = 500 << 20
+# On GKE each test's workdir is in ConfigMaps. GKE allows 800 MB of them in a cluster, and base64 adds a third.
+MAX_WORKDIR_BYTES_ON_A_CLUSTER = 200 << 20
 
 
 class RunLabels(BaseModel):
@@ -63,16 +63,11 @@ class Plan:
     definition: Definition
     site: Site
     date: dt.date
-    trial: bool
     tests: list[Test]
-    all_ids: frozenset[str]  # also of the tests that are not selected
-    all_secrets: frozenset[str]  # the same for the names of their secrets
-    unrecorded: bool = False  # a trial only because it was started by hand
+    labels: RunLabels
     unstable: tuple[str, ...] = ()  # the tests whose definition differs from call to call
-    all_needed: frozenset[str] = frozenset()
     wanted: frozenset[str] = frozenset()  # the selected tests that `reuse` cannot spare
     options: RunOptions = field(default_factory=RunOptions)
-    reused: Mapping[str, Reused] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what `failed` and `reuse` have found
 
     @property
@@ -91,28 +86,11 @@ class Plan:
         return [*unstable, *overruns, *merged_notes(self.tests), *of_tests]
 
     @property
-    def labels(self) -> RunLabels:
-        suite = self.definition
-        return RunLabels(
-            file=suite.file,
-            dataset=suite.dataset,
-            all_ids=self.all_ids,
-            all_secrets=self.all_secrets,
-            all_needed=self.all_needed,
-            keep=self.options.keep,
-            workdir=self.options.workdir,
-            reused=dict(self.reused),
-            suite=suite.name,
-            team=suite.team,
-            owner=suite.owner,
-            code_version=suite.code_version,
-            trial=self.trial,
-            unrecorded=self.unrecorded,
-        )
+    def trial(self) -> bool:
+        return self.labels.trial
 
-    def started_by_hand(self) -> "Plan":
-        """Return the plan for a run from the command line, which on a production site is a trial."""
-        return replace(self, trial=True, unrecorded=True) if self.site.production and not self.trial else self
+    def labelled(self, **labels: Any) -> "Plan":
+        return replace(self, labels=self.labels.model_copy(update=labels))
 
     def preview(self, test: Test) -> Workload:
         """Return a first attempt as it would be, in a run whose id is not known yet."""
@@ -125,7 +103,7 @@ class Plan:
             run_id="00000000-0000-0000-0000-000000000000",
             attempt=1,
             date=self.date,
-            created_at=dt.datetime.now(dt.UTC),
+            created_at=clock.now(),
             output_root=root,
             image=dated(test.image, self.date),
             needs=tuple(f"{root}{self.definition.name}/{id}/" for id in test.needs),
@@ -155,8 +133,11 @@ async def prepare(
     elif options.failed:
         failures = await latest_failures(site, definition)
     plan, problems = _draft(definition, site, parameters, failures, is_settled=bool(resumed))
-    plan = replace(plan, options=options, trial=plan.trial or bool(options.workdir))
-    plan = plan.started_by_hand() if options.by_hand else plan
+    trial = plan.trial or bool(options.workdir)
+    unrecorded = options.by_hand and site.production and not trial
+    plan = replace(plan, options=options).labelled(
+        trial=trial or unrecorded, unrecorded=unrecorded, keep=options.keep, workdir=options.workdir
+    )
     if options.reuse and not problems:
         plan = await _reusing(plan, resumed.reused if resumed else None)
     secrets, missing = await load_secrets(plan.tests, site)
@@ -180,7 +161,7 @@ async def _reusing(plan: Plan, settled: Mapping[str, Reused] | None) -> Plan:
     to_run, reused = await reuse.choose(plan.definition, plan.wanted, settled)
     notes = [f"{id} is not run again: its output of {each.date} is reused" for id, each in reused.items()]
     notes += [f"{id} cannot be reused, so it runs: {why}" for id, why in reuse.refused.items()]
-    return replace(plan, tests=_only(plan.tests, to_run), reused=reused, notes=(*plan.notes, *notes))
+    return replace(plan, tests=_only(plan.tests, to_run), notes=(*plan.notes, *notes)).labelled(reused=reused)
 
 
 def _workdir_problems(plan: Plan) -> list[str]:
@@ -233,8 +214,18 @@ def _draft(
         unstable = {test.id for test, differing in zip(tests, differs, strict=True) if differing}
         problems += [*refused, *unclear, *validation.between_tests(tests)]
     all_ids = frozenset(test.id for test in tests)
-    all_secrets = frozenset(name for test in tests for name in test.secrets)
-    all_needed = frozenset(id for test in tests for id in test.needs)
+    labels = RunLabels(
+        file=definition.file,
+        dataset=definition.dataset,
+        all_ids=all_ids,
+        all_secrets=frozenset(name for test in tests for name in test.secrets),
+        all_needed=frozenset(id for test in tests for id in test.needs),
+        suite=definition.name,
+        team=definition.team,
+        owner=definition.owner,
+        code_version=definition.code_version,
+        trial=definition.is_changed(values) or bool(values["image"]),
+    )
     globs = [values["only"]] if isinstance(values["only"], str) else values["only"] or []
     globs = [] if failures and is_settled else list(filter(None, globs))
     picked = _picked(all_ids, globs, problems) if tests and globs else set(all_ids)
@@ -248,20 +239,20 @@ def _draft(
     if tests and values["image"]:
         tests = _with_image(tests, values["image"], problems)
     problems += [problem for test in tests for problem in validation.in_test(test, site)]
-    today = dt.datetime.now(dt.UTC).date()
+    today = clock.today()
     date = values["date"] or (failures.date if failures else today)
     if date > today + dt.timedelta(days=1):  # it is tomorrow already east of UTC
         problems.append(
             f"date {date} is in the future, and would stay the latest result; today is {today} in UTC"
         )
-    trial = definition.is_changed(values) or bool(values["image"])
     changing = tuple(test.id for test in tests if test.id in unstable)
-    plan = Plan(definition, site, date, trial, tests, all_ids, all_secrets, unstable=changing)
     notes = [
         f"{id} did not pass earlier that night, but was not in the latest run; select it with only (-k)"
         for id in (failures.earlier if failures else ())
     ]
-    return replace(plan, all_needed=all_needed, wanted=frozenset(wanted), notes=tuple(notes)), problems
+    return Plan(
+        definition, site, date, tests, labels, changing, frozenset(wanted), notes=tuple(notes)
+    ), problems
 
 
 def _picked(ids: Collection[str], globs: list[str], problems: list[str]) -> set[str]:

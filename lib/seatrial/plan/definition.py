@@ -1,7 +1,8 @@
-"""A suite as its author wrote it: a function that yields tests, and its settings."""
+"""A suite as its author wrote it: a function that yields tests, its settings, and the options of its runs."""
 
 import datetime as dt
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,9 +15,35 @@ from pydantic_core import to_jsonable_python
 
 from seatrial.site.python_files import explain
 from seatrial.spec.base import gathering_problems
-from seatrial.spec.errors import suggest
+from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.names import fingerprint
 from seatrial.spec.test import Test
+from seatrial.spec.workload import Workdir
+
+MAX_KEEP = dt.timedelta(hours=8)
+_DURATION = re.compile(r"(?:(\d{1,6}(?:\.\d+)?)h)?(?:(\d{1,6}(?:\.\d+)?)m)?(?:(\d{1,6})s)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The command line's options for a run. The first three are also parameters of the flow."""
+
+    failed: bool = False
+    reuse: bool = False
+    keep: dt.timedelta | None = None
+    workdir: Workdir | None = None
+    by_hand: bool = False  # which makes it a trial on a production site
+
+
+def parse_keep(text: str) -> dt.timedelta:
+    if not (match := _DURATION.fullmatch("".join(text.lower().split()))) or not match[0]:
+        raise BadInput(f"keep {text!r} is not a length of time; write it with units, as in 30m, 2h or 1h30m")
+    hours, minutes, seconds = (float(number or 0) for number in match.groups())
+    span = dt.timedelta(hours=hours, minutes=minutes, seconds=seconds)
+    if not dt.timedelta(0) < span <= MAX_KEEP:
+        raise BadInput(f"keep {text!r} is out of range; hardware is kept for more than 0 and at most 8 hours")
+    return span
+
 
 MAX_TESTS = 5000
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.backends import registry
 from seatrial.history.nights import last_attempts
 from seatrial.plan.definition import Definition
@@ -60,7 +60,7 @@ async def latest_failures(site: Site, suite: Definition) -> Failures:
 async def _history(
     site: Site, suite: Definition, days: int, ids: Collection[str] | None = None
 ) -> list[Result]:
-    since = dt.datetime.now(dt.UTC).date() - dt.timedelta(days)
+    since = clock.today() - dt.timedelta(days)
     store = site.open_history(suite.dataset)
     # In this order, since the janitor may be moving them.
     results = [each.result for each in (await asyncio.to_thread(unrecorded(site).list)).values()]

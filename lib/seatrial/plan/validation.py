@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice, pairwise
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cronsim import CronSim, CronSimError
 
+from seatrial import clock
 from seatrial.backends.registry import is_reference
 from seatrial.judge.verdict import format_duration
 from seatrial.metrics.curve_files import read_curves
@@ -40,7 +41,7 @@ def in_settings(suite: Definition) -> Iterator[str]:
         try:
             if len(str(suite.cron).split()) != 5:
                 raise CronSimError("it does not have five fields")
-            next(CronSim(suite.cron, datetime.now(UTC)))
+            next(CronSim(suite.cron, clock.now()))
         except (CronSimError, StopIteration) as error:
             why = str(error).lower() or "it never fires"
             yield f"bad cron {suite.cron!r}: {why}; write minute, hour, day, month and weekday, as in '0 4 * * *'"
@@ -116,9 +117,7 @@ def warnings(test: Test) -> Iterator[str]:
 
 def overruns(cron: str, tests: Sequence[Test]) -> Iterator[str]:
     """Yield a warning if the longest chain of tests may still be running when the suite is next due."""
-    period = min(
-        (b - a for a, b in pairwise(islice(CronSim(cron, datetime.now(UTC)), 100))), default=timedelta.max
-    )
+    period = min((b - a for a, b in pairwise(islice(CronSim(cron, clock.now()), 100))), default=timedelta.max)
     by_id = {test.id: test for test in tests}
     ends: dict[str, timedelta] = {}
     graph = {test.id: by_id.keys() & set(test.predecessors) for test in tests}  # a reused test takes no time

@@ -1,9 +1,8 @@
 """What the janitor must know of a site's hardware: the workloads that are kept, and the targets that were used."""
 
-import datetime as dt
-
 from pydantic import AwareDatetime, BaseModel
 
+from seatrial import clock
 from seatrial.site.model import Site
 from seatrial.spec.names import fingerprint
 from seatrial.spec.targets import Target
@@ -24,7 +23,7 @@ class Kept(BaseModel):
 
     @property
     def has_expired(self) -> bool:
-        return self.until <= dt.datetime.now(dt.UTC)
+        return self.until <= clock.now()
 
 
 class UsedTarget(BaseModel):

@@ -1,12 +1,12 @@
 """Add results to the history. What it does not take is kept in the output folder, for the janitor."""
 
 import threading
-import time
 from collections.abc import Iterator
 from functools import cached_property
 
 from pydantic import BaseModel
 
+from seatrial import clock
 from seatrial.history.base import History
 from seatrial.history.tables import identity
 from seatrial.site.model import Site
@@ -45,7 +45,7 @@ class HistoryWriter:
         again = inherited or identity(result) in self._locks
         with self._locks.setdefault(identity(result), threading.Lock()):  # a cancelled call may still run
             until, why = self._outage
-            if time.monotonic() >= until:
+            if clock.monotonic() >= until:
                 try:
                     self._history.record(result, retried=retried, again=again)
                     return
@@ -54,7 +54,7 @@ class HistoryWriter:
                 except Exception as error:
                     why = explain(error)
                     if isinstance(error, InfraError) and error.retry:
-                        self._outage = (time.monotonic() + PAUSE_SECONDS, why)
+                        self._outage = (clock.monotonic() + PAUSE_SECONDS, why)
             name = f"{slug(result.id, 60)}-{identity(result)[:16]}{'-retried' if retried else ''}"
             store = unrecorded(self._site)
             try:

@@ -9,7 +9,6 @@ import glob
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import AwareDatetime, BaseModel
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.records import paths
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import file_name
@@ -74,7 +73,7 @@ class LiveRun(BaseModel):
                 return False
             except PermissionError:
                 pass
-        return dt.datetime.now(dt.UTC) - self.renewed < ABANDONED_AFTER
+        return clock.now() - self.renewed < ABANDONED_AFTER
 
 
 def runs(site: "Site") -> Store[LiveRun]:
@@ -84,7 +83,7 @@ def runs(site: "Site") -> Store[LiveRun]:
 
 def remove_abandoned(site: "Site") -> None:
     for run_id, file in runs(site).files().items():
-        if dt.datetime.now(dt.UTC) - file.modified > REMOVED_AFTER:
+        if clock.now() - file.modified > REMOVED_AFTER:
             runs(site).remove(run_id)
 
 
@@ -114,7 +113,7 @@ class LiveTests:
         self, test_id: str, state: State, waiting_for: str | None = None, workload: "Workload | None" = None
     ) -> None:
         """Note a test's state. This does not block."""
-        now, before = dt.datetime.now(dt.UTC), self._states.get(test_id)
+        now, before = clock.now(), self._states.get(test_id)
         before = before or LiveTest(state=state, target=self._tests[test_id].target, since=now)
         changes = {
             "state": state,
@@ -148,9 +147,9 @@ class LiveTests:
         """Write the states if they have changed, or if the file is due to be renewed."""
         with suppress(InfraError):  # the run meets the same error, and reports it
             states = self._states.copy()
-            if states != self._written or time.monotonic() - self._renewed > RENEW_SECONDS:
+            if states != self._written or clock.monotonic() - self._renewed > RENEW_SECONDS:
                 self._write(states)
-                self._written, self._renewed = states, time.monotonic()
+                self._written, self._renewed = states, clock.monotonic()
 
     def _repeat(self, cancel: Callable[[str], None]) -> None:
         while True:
@@ -169,7 +168,7 @@ class LiveTests:
             trial=self._trial,
             machine=_machine(),
             pid=os.getpid(),
-            renewed=dt.datetime.now(dt.UTC),
+            renewed=clock.now(),
             tests=states,
         )
         self._store.put(run.run_id, run)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from seatrial import clock
 from seatrial.history.nights import by_date, by_test, clean_passes, judged
 from seatrial.judge.differences import changes_between
 from seatrial.records import packages
@@ -82,7 +83,7 @@ def covering(
 
 def applied_now(entries: Sequence[Quarantine], results: Sequence[Result]) -> list[Result]:
     """Return the results with today's quarantines on each test's latest night, which may have come before them."""
-    today, ids = dt.datetime.now(dt.UTC).date(), {result.id for result in results}
+    today, ids = clock.today(), {result.id for result in results}
     latest = {(each.suite, each.id): each.date for each in sorted(results, key=lambda each: each.date)}
     now = {
         (suite, id, date): covering((each for each in entries if each.suite == suite), id, today, ids)
@@ -100,7 +101,7 @@ def advice(
     site: Site, results: Sequence[Result], entries: Sequence[Quarantine] | None = None
 ) -> list[Advice]:
     """Say what has expired, what has passed long enough to come out, and what is flaky enough to go in."""
-    today = dt.datetime.now(dt.UTC).date()
+    today = clock.today()
     found = []
     by_suite = defaultdict(list)
     for entry in read(site) if entries is None else entries:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.judge import incidents
 from seatrial.metrics.curve_files import read_curves
 from seatrial.records import paths, quarantine, suite_starts
@@ -52,7 +52,7 @@ def hours_document(site: Site, days: int) -> dict[str, Any]:
 def _tests(site: Site, days: int) -> Iterator[list[Result]]:
     if not 1 <= days <= MAX_DAYS:
         raise BadInput(f"a report cannot cover {days} days; choose from 1 to {MAX_DAYS}")
-    today = dt.datetime.now(dt.UTC).date()
+    today = clock.today()
     return (
         # A mistyped date far ahead would make every real result look old.
         [result for result in results if not result.trial and (result.date - today).days <= 1]

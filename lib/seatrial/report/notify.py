@@ -11,7 +11,7 @@ import httpx
 from prefect.blocks.abstract import NotificationBlock
 from pydantic import BaseModel
 
-from seatrial import storage
+from seatrial import clock, storage
 from seatrial.judge import incidents
 from seatrial.records import paths
 from seatrial.report import channels
@@ -108,7 +108,7 @@ def _notifications(
 ) -> tuple[dict[str, list[Result]], dict[str, NotifiedState]]:
     """Return the results to send, by heading, and the states to store once they are sent."""
     notifications, states = defaultdict(list), {}
-    tomorrow = dt.datetime.now(dt.UTC).date() + dt.timedelta(1)
+    tomorrow = clock.today() + dt.timedelta(1)
     for result in results:
         before = sent.tests.get(result.id) or NotifiedState(date=result.date)
         # A mistyped date far ahead must not make every later night look old.

@@ -4,6 +4,7 @@ import datetime as dt
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from seatrial import clock
 from seatrial.records.suite_starts import Start
 from seatrial.report.page.rows import NO_RECENT_RESULT, NO_TEAM, NOT_RUN, Row
 
@@ -49,7 +50,7 @@ def mark_absent(rows: Sequence[Row], starts: Mapping[str, Start]) -> tuple[list[
 
 def _missed(start: Start, newest: Row | None, tonight: dt.date) -> tuple[dt.date, str] | None:
     """Return the night that a suite has missed, and the reason."""
-    now, last = dt.datetime.now(dt.UTC), newest.latest if newest else None
+    now, last = clock.now(), newest.latest if newest else None
     if (
         start.failure
         and now - start.at < OVERDUE_FOR

@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 
+from seatrial import clock
 from seatrial.records.logs import browser_link
 from seatrial.report import markdown, text
 from seatrial.report.page.charts import Curve, Trend
@@ -66,7 +67,7 @@ def render(
         summary=summary(rows, absent),
         absent=[(one_line(team), one_line(line, 600)) for team, line in absent],
         dates=dates,
-        written=dt.datetime.now(dt.UTC),
+        written=clock.now(),
         teams=sorted(
             {test["team"] for test in tests}
             | {team for team, _ in hours}
