@@ -4,7 +4,7 @@ PINS := requirements.lock
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: demo test test-slow soak bench bench-long lint setup pins
+.PHONY: demo test test-slow rehearsal soak bench bench-long lint setup pins
 .DELETE_ON_ERROR:
 
 demo: setup
@@ -15,6 +15,11 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# MAXTEXT=~/maxtext make rehearsal
+rehearsal: setup
+	@test -d "$$MAXTEXT/.venv" || { echo 'Set MAXTEXT to a checkout with a .venv; see docs/from-xlml.md' >&2; exit 2; }
+	$(BIN)/pytest -m "" tests/flows/test_rehearsal.py
 
 # SEED="3 4 5" make soak
 soak: setup

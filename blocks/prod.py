@@ -18,7 +18,7 @@ clusters = {
     ),
     "a3plus": GkeCluster(
         project="supercomputer-testing",
-        location="australia-southeast1",
+        location="us-east5",
         name="a3plus-benchmark",
         legacy_gpu_layout=True,
         topology_scheduler=True,

@@ -4,7 +4,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Literal
 
-from blocks import images
+from blocks import images, maxtext
 from seatrial import (
     Evidence,
     GkeOptions,
@@ -26,7 +26,7 @@ SAVED = r"Saved a checkpoint at step (\d+)"
 RESTORED = r"[Rr]estoring from .*step \d+"
 
 MAXTEXT = (
-    "python3 -m MaxText.train MaxText/configs/base.yml run_name=$SEATRIAL_RUN_NAME"
+    f"{maxtext.TRAIN} run_name=$SEATRIAL_RUN_NAME"
     " base_output_directory=$SEATRIAL_OUTPUT dataset_type=synthetic"
     " steps=1000 checkpoint_period=200 async_checkpointing=false"
 )
@@ -71,4 +71,5 @@ def checkpointing(trainer: Literal["maxtext", "demo"] = "maxtext") -> Iterator[T
         checks=[partial(resumes_without_a_gap, steps=steps), LogContains(RESTORED)],
     )
     on_tpus = {"target": "v4-8", "accelerator": "v4-8", "image": images.MAXTEXT_TPU_STABLE}
-    yield here if trainer == "demo" else here.replace(**on_tpus, run=MAXTEXT, env={})
+    checks = [*here.checks, maxtext.trains_to(steps[-1]), maxtext.on_devices(8)]
+    yield here if trainer == "demo" else here.replace(**on_tpus, run=MAXTEXT, env={}, checks=checks)

@@ -1,20 +1,18 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
-from blocks import images
+from blocks import images, maxtext
 from seatrial import Test, suite
 
+STEPS = 1000
 ENV = {
     "PRE_TRAINED_MODEL": "llama2-7b",
-    "PRE_TRAINED_MODEL_TOKENIZER": "meta-llama/Llama-2-7b-hf",
-    "PRE_TRAINED_MODEL_CKPT_PATH": "gs://maxtext-model-checkpoints/llama2-7b/2025-01-23-19-26/scanned/0/items",
+    "PRE_TRAINED_MODEL_TOKENIZER": "meta-llama/Llama-2-7b-chat-hf",
+    "PRE_TRAINED_MODEL_CKPT_PATH": "gs://maxtext-model-checkpoints/llama2-7b-chat/scanned/0/items",
     # A folder each, since the script decodes from the newest checkpoint that it finds.
     "BASE_OUTPUT_DIRECTORY": "gs://ml-auto-solutions/output/maxtext_sft_trainer/{run_name}",
-    "STEPS": "2500",
+    "STEPS": str(STEPS),
     "PROMPT": "Suggest some famous landmarks in London.",
-    "RTOL": "1e-05",
-    "ATOL": "0.09",
-    "KL_DIV": "7e-05",
 }
 
 
@@ -35,6 +33,8 @@ def maxtext_sft_trainer() -> Iterator[Test]:
             image=image,
             env=ENV,
             secrets=["HF_TOKEN"],
-            run="bash end_to_end/tpu/test_sft_trainer.sh",
+            setup="pip install transformers==4.57.3",
+            run=f"bash {maxtext.SCRIPTS}/tpu/test_sft_trainer.sh",
             timeout=timedelta(hours=1),
+            checks=[maxtext.trains_to(STEPS - 1), maxtext.DECODED],
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from blocks import files, images
-from seatrial import LogPattern, Test, Threshold, suite
+from blocks.missing import lacking
+from seatrial import LogContains, LogPattern, Test, Threshold, suite
 
 TARGETS = {
     "v2-8": "v2-reserved",
@@ -17,6 +18,7 @@ TARGETS = {
     "v6e-4": "v6e-on-demand",
 }
 SPMD = {"XLA_USE_SPMD": "1"}
+A_PATH = "a path, from blocks/files.py or -p"
 
 LOGDIR = '--logdir="$SEATRIAL_OUTPUT"'
 MNIST = f"pytorch/xla/test/test_train_mp_mnist.py --datadir=/datasets/mnist-data {LOGDIR} --fake_data"
@@ -24,7 +26,7 @@ RESNET = "pytorch/xla/test/test_train_mp_imagenet.py --model=resnet50 --log_step
 RESNET_SPMD = "pytorch/xla/test/spmd/test_train_spmd_imagenet.py --model=resnet50 --log_steps=200"
 DIFFUSION = (
     "python diffusers/examples/text_to_image/train_text_to_image_xla.py"
-    " --pretrained_model_name_or_path=stabilityai/stable-diffusion-2-base"
+    " --pretrained_model_name_or_path={model}"
     " --dataset_name=lambdalabs/naruto-blip-captions --resolution=512 --center_crop --random_flip"
     " --train_batch_size=8 --max_train_steps=20 --learning_rate=1e-06 --mixed_precision=bf16"
     " --output_dir=/tmp/output --dataloader_num_workers=8 --loader_prefetch_size=4"
@@ -61,6 +63,8 @@ LLAMA3_FLAGS = (
     " --save_strategy=no --logging_strategy=no --fsdp=full_shard --fsdp_config=./llama_3/fsdp_config.json"
     " --torch_dtype=bfloat16 --dataloader_drop_last=yes --flash_attention --max_steps=10"
 )
+# Hugging Face's Trainer prints the mean loss after its last step. NaN and infinity do not match.
+TRAINER_ENDED = LogContains(r"train_loss += +\d")
 
 
 @suite(
@@ -70,11 +74,13 @@ LLAMA3_FLAGS = (
     tags=["pytorchxla", "r2-7", "supported", "xlml"],
 )
 def r2_7(
-    llama2_tokenizer_uri: str = files.LLAMA2_TOKENIZER, llama2_2b_config_uri: str = files.LLAMA2_2B_CONFIG
+    llama2_tokenizer_uri: str = files.LLAMA2_TOKENIZER,
+    llama2_2b_config_uri: str = files.LLAMA2_2B_CONFIG,
+    stable_diffusion_2: str = files.STABLE_DIFFUSION_2,
 ) -> Iterator[Test]:
     """PyTorch/XLA 2.7 on five generations of TPU, and on V100s."""
     yield from (test.replace(group="torchvision") for test in (*vision_on_tpus(), *vision_on_gpus()))
-    yield from (test.replace(group="huggingface") for test in huggingface())
+    yield from (test.replace(group="huggingface") for test in huggingface(stable_diffusion_2))
     llamas = (*llama2(llama2_tokenizer_uri, llama2_2b_config_uri), *llama3())
     yield from (test.replace(group="llama") for test in llamas)
     for tpu in ("v5litepod-4", "v6e-4"):
@@ -82,11 +88,22 @@ def r2_7(
 
 
 def vision_on_tpus() -> Iterator[Test]:
-    mnist = on_tpu("mnist-pjrt-func", "v2-8", "tensorboard", f"python3 {MNIST}", hours=1)
+    mnist = on_tpu(
+        "mnist-pjrt-func", "v2-8", "tensorboard", f"python3 {MNIST}", hours=1, checks=trains_to(18)
+    )
     yield mnist.replace(target="v2-on-demand")
 
     def resnet(name: str, tpu: str, run: str, after: Test = mnist, hours: int = 2, **fields: Any) -> Test:
-        return on_tpu(f"resnet50-{name}-fake", tpu, "tensorboard", run, hours, after=[after], **fields)
+        return on_tpu(
+            f"resnet50-{name}-fake",
+            tpu,
+            "tensorboard",
+            run,
+            hours,
+            after=[after],
+            checks=trains_to(18),
+            **fields,
+        )
 
     train, ddp = f"python3 {RESNET} {LOGDIR} --fake_data", "--ddp --pjrt_distributed"
     yield (v2 := resnet("pjrt", "v2-8", train, hours=3))
@@ -120,6 +137,7 @@ def vision_on_gpus() -> Iterator[Test]:
         run=torchrun(2, f"{RESNET} {flags}"),
         timeout=timedelta(hours=3),
         queue_timeout=timedelta(minutes=10),
+        checks=trains_to(2),
     )
     yield multiprocess
     yield multiprocess.replace(
@@ -131,16 +149,18 @@ def vision_on_gpus() -> Iterator[Test]:
     )
 
 
-def huggingface() -> Iterator[Test]:
+def huggingface(diffusion_model: str) -> Iterator[Test]:
     setup, run = "hf-pins accelerate accelerate-config", "export PATH=~/.local/bin:$PATH\naccelerate test"
     smoke = on_tpu("accelerate-smoke", "v4-8", setup, run, hours=1)
     yield on_tpu("accelerate-smoke", "v2-8", setup, run, hours=1, after=[smoke])
     yield smoke
     bert = f"python3 pytorch/xla/test/pjrt/test_train_hf_transformer.py {LOGDIR} --short_data"
-    yield on_tpu("hf-bert-pjrt-func", "v4-8", "hf-pins accelerate bert", bert, hours=2)
+    yield on_tpu("hf-bert-pjrt-func", "v4-8", "hf-pins accelerate bert", bert, hours=2, checks=trains_to(3))
     for tpu in ("v6e-4", "v5p-8", "v4-8"):
         setup = "hf-pins diffusers pallas"
-        yield on_tpu("stable-diffusion-2-train-func", tpu, setup, DIFFUSION, hours=3, env=SPMD)
+        run = DIFFUSION.format(model=shlex.quote(diffusion_model))
+        test = on_tpu("stable-diffusion-2-train-func", tpu, setup, run, hours=3, env=SPMD)
+        yield test if diffusion_model else lacking(test, A_PATH, "stable_diffusion_2")
 
 
 def llama2(tokenizer_uri: str, config_uri: str) -> Iterator[Test]:
@@ -151,7 +171,15 @@ def llama2(tokenizer_uri: str, config_uri: str) -> Iterator[Test]:
         )
         yield with_file(infer, "spiece.model", tokenizer_uri, "llama2_tokenizer_uri")
         setup = "hf-pins llama2-train hf-training"
-        train = on_tpu("llama2-train-spmd-func", tpu, setup, LLAMA2_TRAIN, hours=3, env=LLAMA2_TRAIN_ENV)
+        train = on_tpu(
+            "llama2-train-spmd-func",
+            tpu,
+            setup,
+            LLAMA2_TRAIN,
+            hours=3,
+            env=LLAMA2_TRAIN_ENV,
+            checks=[TRAINER_ENDED],
+        )
         train = with_file(train, "spiece.model", tokenizer_uri, "llama2_tokenizer_uri")
         yield with_file(train, "7B/2B.json", config_uri, "llama2_2b_config_uri")
 
@@ -160,7 +188,18 @@ def llama3() -> Iterator[Test]:
     for name, tpu, slices in (("train", "v6e-4", 1), ("train-2-slice", "v5p-8", 2), ("train", "v5p-8", 1)):
         setup = "hf-pins llama3 pallas hf-training"
         run = f"{RUN_CLM} {WIKITEXT} --per_device_train_batch_size={4 * slices} {LLAMA3_FLAGS}"
-        yield on_tpu(f"llama3-{name}-func", tpu, setup, run, hours=3, env=SPMD, replicas=slices)
+        yield on_tpu(
+            f"llama3-{name}-func", tpu, setup, run, hours=3, env=SPMD, replicas=slices, checks=[TRAINER_ENDED]
+        )
+
+
+def trains_to(epoch: int) -> list[LogContains]:
+    """Return the checks that one of PyTorch/XLA's own programs ends its last epoch, with finite losses."""
+    return [
+        LogContains(rf"Epoch {epoch} train end|Finished training epoch {epoch}\b"),
+        LogContains(rf"Epoch={epoch} Step=\d+ Loss=\d"),
+        LogContains(r"Loss=-?(nan|inf)", absent=True),
+    ]
 
 
 def on_tpu(name: str, tpu: str, setup: str, run: str, hours: int, **fields: Any) -> Test:
@@ -189,9 +228,4 @@ def with_file(test: Test, path: str, uri: str, parameter: str) -> Test:
     """The copy comes first, so that a missing file costs seconds and not a whole set-up."""
     if uri:
         return test.replace(setup=f"gsutil cp {shlex.quote(uri)} ~/{path}\n{test.setup}")
-    note = f"cannot run without a path, from blocks/files.py or -p: {parameter}"
-    return test.replace(steps=fail_before_provisioning, notes=[*test.notes, note])
-
-
-async def fail_before_provisioning(test: Test) -> None:
-    raise ValueError("; ".join(test.notes))
+    return lacking(test, A_PATH, parameter)

@@ -11,7 +11,17 @@ WORDS = {
     r"\$\(MODEL_DIR\)": "{output}",
     r"\$\(JOB_COMPLETION_INDEX\)": "{host}",
     r"\$\(JOB_NAME\)-0.headless-svc": "{first_pod}",
+    r"stabilityai/stable-diffusion-2-base": "ours/diffusion",
+    # The facts are of spring 2025. MaxText has moved these since.
+    r"^MaxText\.train$": "maxtext.trainers.pre_train.train",
+    r"^MaxText\.decode$": "maxtext.inference.decode",
+    r"^MaxText/configs/a3/": "src/maxtext/configs/gpu/a3/",
+    r"^MaxText/": "src/maxtext/",
+    r"^end_to_end/": "tests/end_to_end/",
+    r"^runner$": "{run_name}",
+    r"^c4-array_record$": "grain",
 }
+PINNED = "maxtext-pinned-"  # these take no hardware, since their image is gone
 
 
 def read_suites(shared):
@@ -30,4 +40,29 @@ def read_suites(shared):
         for old, new in WORDS.items():
             words = [re.sub(old, new, word) for word in words]
         test["words"] = words
+        if "maxtext" in (test["image"] or ""):
+            _follow_maxtext(test)
     return {suite["suite"]: suite for suite in suites}
+
+
+def _follow_maxtext(test):
+    words, env = test["words"], test["env"]
+    test["image"] = test["image"].replace("_stack", "").replace("pinned", "stable")
+    if test["cluster"] == "a3plus-benchmark":
+        test["zone"] = "us-east5-a"
+    if "TF_FORCE_GPU_ALLOW_GROWTH" in env:
+        env["M_HARDWARE"] = "gpu"
+    if "convergence" in words[1]:
+        dataset = words.pop() if "DATASET_TYPE" in words[-1] else "DATASET_TYPE=tfds"
+        words += ["EVAL_INTERVAL=5000", dataset]
+    elif "test_checkpointing" in words[1]:
+        words.remove("False")
+        env["M_SAVE_CHECKPOINT_ON_COMPLETION"] = "false"
+    elif "mixtral" in words[1]:
+        env["BASE_OUTPUT_PATH"] = "gs://runner-maxtext-logs/{run_name}"
+    elif "sft" in words[1]:
+        del env["RTOL"], env["ATOL"], env["KL_DIV"]
+        env["PRE_TRAINED_MODEL_TOKENIZER"] = "meta-llama/Llama-2-7b-chat-hf"
+        env["PRE_TRAINED_MODEL_CKPT_PATH"] = "gs://maxtext-model-checkpoints/llama2-7b-chat/scanned/0/items"
+        env["STEPS"] = "1000"
+    test["setup"] = bool(re.search(r"sft|mixtral|vm\.sh", words[1]))

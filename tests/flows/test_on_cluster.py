@@ -1,6 +1,7 @@
 """The suites, from Prefect to the pods: production's site, with each of its services replaced by a stand-in."""
 
 import json
+import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,14 +15,13 @@ from blocks import prod
 from seatrial.flows.discover import find_suites
 from seatrial.records.logs import read_log, stored_logs
 from tests.engine.running import logged, run_flow
-from tests.flows.facts import ROOT, read_suites
+from tests.flows.facts import PINNED, ROOT, read_suites
 from tests.helpers import wait_for
 from tests.standins.gke_api import GkeApi
 from tests.standins.google_auth import TokenServer
 
 TOKEN = "hf_$(secret)'s"
 A3_POOL = prod.site.targets["a3"].node_pool.name
-LAUNCHER = "export JAX_COORDINATOR_IP=127.0.0.1 XLA_PYTHON_CLIENT_MEM_FRACTION=0.85; eval $COMMAND"
 HOSTS = {"v4-8": 1, "v4-128": 16, "h100-80gb-8": 1, "h100-mega-80gb-8": 1}
 
 
@@ -74,7 +74,8 @@ def run_suite(shared, site, cluster, registry, gcs, tmp_path, monkeypatch):
 
 def write_image(folder, expected, loss):
     check = f"exec {sys.executable} -IS {Path(__file__).with_name('maxtext.py')}"
-    files = {"expected.json": json.dumps(expected), "gpu_multi_process_run.sh": LAUNCHER}
+    files = {"expected.json": json.dumps(expected), "bin/pip": "#!/bin/sh"}
+    files |= dict.fromkeys(["src/maxtext/configs/models/gpu", "src/maxtext/assets/tokenizer.mistral-v1"], "")
     files["bin/python3"] = f'#!/bin/sh\n{check} python3 "$@"'
     files |= {t["words"][1]: f'{check} bash "$0" "$@"' for t in expected["tests"] if t["words"][0] == "bash"}
     for name, text in files.items():
@@ -90,7 +91,7 @@ def write_image(folder, expected, loss):
 @pytest.mark.parametrize(
     "name",
     [
-        "maxtext_sft_trainer",
+        pytest.param("maxtext_sft_trainer", marks=pytest.mark.slow),
         pytest.param("maxtext_convergence", marks=pytest.mark.slow),
         "maxtext_moe_gpu_e2e",
         pytest.param("maxtext_gpu_end_to_end", marks=[pytest.mark.slow, pytest.mark.long]),
@@ -100,8 +101,10 @@ def test_the_suite_passes_and_leaves_nothing(run_suite, cluster, gke, prefect, n
     night, tests, nodes = run_suite(name)
 
     outcomes = {id: (result.verdict, result.headline) for id, result in night.results.items()}
-    assert night.verdicts == {test["id"]: "passed" for test in tests}, outcomes
-    assert night.state.is_completed()
+    assert night.verdicts == {t["id"]: "failed" if PINNED in t["id"] else "passed" for t in tests}, outcomes
+    assert all("MAXTEXT_GPU_PINNED" in why for verdict, why in outcomes.values() if verdict == "failed")
+    assert not any(PINNED in run.pod for run in cluster.runs)
+    tests = [test for test in tests if PINNED not in test["id"]]
     for test in tests:
         output, kind = night.results[test["id"]].output, test["accelerator"]
         hosts = HOSTS[kind] * test["slices_or_nodes"]
@@ -120,7 +123,14 @@ def test_the_suite_passes_and_leaves_nothing(run_suite, cluster, gke, prefect, n
     assert gke.pools == {A3_POOL: 0}
 
 
+@pytest.mark.slow
 def test_convergence_fails_on_a_high_loss_although_its_script_passed(run_suite):
     night, _, _ = run_suite("maxtext_convergence", loss=2.8, only="*bf16*")
     (result,) = night.results.values()
     assert (result.verdict, result.cause, result.exit_code) == ("failed", "check", 0)
+
+
+@pytest.mark.parametrize("command", ["python3 -m MaxText.train", "bash end_to_end/tpu/test_sft_trainer.sh"])
+def test_the_stand_in_refuses_the_names_of_2025(command):
+    stand_in = [sys.executable, "-IS", Path(__file__).with_name("maxtext.py"), *command.split()]
+    assert "MaxText no longer has" in subprocess.run(stand_in, capture_output=True, text=True).stderr

@@ -83,13 +83,13 @@ def assert_passed(night, ids):
 @pytest.mark.parametrize(
     ("only", "count"),
     [
-        pytest.param([INFER, "*2-slice*", "*-mp-*", "*smoke-v4*"], 4, id="some"),
+        pytest.param([INFER, "*2-slice*", "*-mp-*", "*smoke-v4*"], 4, id="some", marks=pytest.mark.slow),
         pytest.param(None, 27, id="all", marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
     ],
 )
 @pytest.mark.long
 def test_the_suite_passes_and_leaves_nothing(run_suite, facts, only, count):
-    night = run_suite(only=only, **LLAMA2)
+    night = run_suite(only=only, stable_diffusion_2="ours/diffusion", **LLAMA2)
 
     tests = [test for test in facts["tests"] if test["id"] in night.results]
     assert len(tests) == count
@@ -104,6 +104,7 @@ def test_the_suite_passes_and_leaves_nothing(run_suite, facts, only, count):
     assert [(check.metric, check.value) for check in night.results[INFER].checks] == [("warm_latency", 7.9)]
 
 
+@pytest.mark.slow
 def test_llama2_fails_when_it_is_slow(run_suite):
     result = run_suite(latency=7.95, only=INFER, **LLAMA2).results[INFER]
     assert (result.verdict, result.cause, result.exit_code) == ("failed", "check", 0)

@@ -1,11 +1,14 @@
 import json
 import shlex
 import subprocess
+from contextlib import nullcontext
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from blocks import dev, files, prod
+from blocks import dev, files, maxtext, prod
+from seatrial.deploy import grants
 from seatrial.flows.discover import find_suites
 from seatrial.plan.build import make_plan
 from tests.cli.conftest import WATCHER
@@ -48,14 +51,15 @@ def test_the_plan_has_the_68_tests_and_needs_no_network_or_credentials(shared, t
     done = finish(start(ROOT, "plan", "--site", "blocks/prod.py", "--json", **variables))
     assert done["status"] == 0
     assert [line.rpartition(": ")[2] for line in done["err"].splitlines()] == [
-        "llama2_2b_config_uri, llama2_tokenizer_uri"
+        "llama2_2b_config_uri, llama2_tokenizer_uri, stable_diffusion_2",
+        "MAXTEXT_GPU_PINNED",
     ]
     assert set(seen.read_text().split()) <= {"127.0.0.1"}
 
     facts = read_suites(shared)
     ours = sorted((t for t in json.loads(done["out"]) if t["suite"] in facts), key=lambda t: t["suite"])
     for test in ours:
-        test["run"] = command_in(test["run"])
+        test["run"] = command_in(test["run"].replace("path=''", "path=ours/diffusion"))
         target = prod.site.targets[test["target"]]
         place = (target.location, target.name) if target.kind == "gke" else (target.zone, None)
         test["target"] = (target.project, *place)
@@ -94,7 +98,7 @@ def test_what_the_plan_does_not_print_is_kept_too(shared, plans):
             if name == PYTORCH:
                 assert (test.name, test.group) == (facts["name"], facts["group"])
                 limits = [facts["check"]["fails_if_greater_than"]] if "check" in facts else []
-                assert [check.at_most for check in test.checks] == limits
+                assert [check.at_most for check in test.checks if check.kind == "threshold"] == limits
         if resize := suite.get("before_suite"):
             pool = prod.site.targets["a3"].node_pool
             assert (pool.name, pool.size) == (resize["node_pool"], resize["nodes"])
@@ -102,7 +106,32 @@ def test_what_the_plan_does_not_print_is_kept_too(shared, plans):
 
 def test_convergence_checks_its_own_loss(plans):
     for test in plans["maxtext_convergence"].tests:
-        assert [(c.metric, c.at_most, c.min_step) for c in test.checks] == [("learning/loss", 2.7, 10_199)]
+        assert [(c.metric, c.at_most, c.min_step) for c in test.checks[:1]] == [
+            ("learning/loss", 2.7, 10_199)
+        ]
+
+
+def test_no_two_convergence_tests_are_the_same(plans):
+    tests = plans["maxtext_convergence"].tests
+    assert len({(test.run.split()[-1], *test.env) for test in tests}) == 5
+
+
+@pytest.mark.parametrize(
+    ("hosts", "problem"),
+    [
+        (["0:9 4:8 0:9 4:7"], None),
+        (["0:9 4:8"], "did not reach step 4"),
+        (["4:8 0:9 3:7"], "completed step 3 last"),
+        (["4:8 0:nan 4:7"], "the loss is nan at step 0"),
+        (["4:8 4:7 5:inf"], "the loss is inf at step 5"),
+        (["4:8 4:7", ""], "host 1 completed no step"),
+    ],
+)
+def test_each_training_must_reach_its_last_step_with_a_finite_loss(hosts, problem):
+    line = "completed step: {}, seconds: 0.3, loss: {}, lm_loss: 1.0"
+    logs = [[line.format(*pair.split(":")) for pair in host.split()] for host in hosts]
+    with pytest.raises(AssertionError, match=problem) if problem else nullcontext():
+        maxtext.trains_to(4, 4)(SimpleNamespace(hosts=len(logs), log=logs.__getitem__))
 
 
 def test_dev_runs_the_same_tests_apart_from_production(plans):
@@ -121,13 +150,14 @@ def test_the_llama2_paths_touch_only_their_own_tests(plans):
     changed = [new for old, new in zip(without.tests, given.tests, strict=True) if old != new]
     assert [test.id.split("-")[3] for test in changed] == ["llama2"] * 4
     assert shlex.split(changed[0].setup)[:4] == ["gsutil", "cp", "gs://b/it's $(here)", "~/spiece.model"]
-    assert (without.trial, given.trial, given.warnings) == (False, True, [])
+    assert (without.trial, given.trial, len(given.warnings)) == (False, True, 1)
 
 
 def test_paths_that_the_installation_sets_make_no_trial(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(files, "LLAMA2_TOKENIZER", "gs://b/spiece.model")
     monkeypatch.setattr(files, "LLAMA2_2B_CONFIG", "gs://b/2B.json")
+    monkeypatch.setattr(files, "STABLE_DIFFUSION_2", "ours/diffusion")
     (suite,) = find_suites(PYTORCH)
     plan = make_plan(suite.definition, prod.site, {})
     assert (plan.trial, plan.warnings) == (False, [])
@@ -139,3 +169,10 @@ def test_every_script_passes_shellcheck():
     assert scripts
     done = subprocess.run([program("shellcheck"), *scripts], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_grants_change_no_project_that_only_publishes_an_image(plans):
+    *first, ours, public = grants.script(prod.site, list(plans.values())).splitlines()
+    assert not any("artifactregistry" in line for line in first)
+    assert ours.startswith("gcloud projects add-iam-policy-binding tpu-prod-env-multipod ")
+    assert public.startswith("# gcloud projects add-iam-policy-binding tpu-pytorch-releases ")
