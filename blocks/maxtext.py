@@ -33,7 +33,8 @@ def trains_with_a_finite_loss(evidence: Evidence, last_steps: tuple[int, ...]) -
 
 def on_devices(count: int) -> LogContains:
     """Return a check that all hosts found each other. One that did not may train alone, and exit 0."""
-    return LogContains(rf"Num_devices: {count},", hosts="all")
+    check: LogContains = LogContains(rf"Num_devices: {count},", hosts="all")
+    return check
 
 
 def link(path: str, target: str) -> str:

@@ -12,6 +12,7 @@ from prefect.blocks.system import Secret
 
 from seatrial import BigQueryHistory, GkeOptions, NodePool, Site, SqliteHistory, Test, TpuVms
 from seatrial.cli import main
+from seatrial.deploy import grants
 from seatrial.deploy.apply import apply
 from seatrial.deploy.doctor import examine
 from seatrial.deploy.project import read_project
@@ -167,11 +168,23 @@ def test_the_grants_run_and_give_what_a_cluster_asks_for(cluster, tmp_path, capf
         ("vm@example.com", "iam.serviceAccountUser"),
         ("hosting", "compute.networkUser"),
     }
+    assert re.search(
+        r"binding hosting .*service-.*@gcp-sa-tpu.iam.gserviceaccount.com --role roles/tpu.xpnAgent", ran
+    )
     assert "ON SCHEMA `sample.dev_results` TO 'serviceAccount:dev@example.com'" in ran
     for account in ("prod@example.com", "dev@example.com"):
         for asked in ("create jobsets", "get clusterqueues"):
             can = f"kubectl --context gke_sample_us-central2_sample auth can-i {asked} --as {account}"
             wait_for(lambda can=can: not subprocess.run(can.split(), env=env).returncode, can)
+
+
+def test_the_os_login_user_may_act_as_the_vms():
+    login = {"ssh_user": "sa_1", "os_login_key": "KEY", "service_account": "vm@example.com"}
+    site = Site(name="any", targets={"tpu": TpuVms(project="tpus", zone="us-east5-a", **login)})
+    granted = re.findall(
+        r"binding (\S+) --member ..{OS_LOGIN_MEMBER.* --role roles/(\S+)", grants.script(site, [])
+    )
+    assert granted == [("tpus", "compute.osAdminLogin"), ("vm@example.com", "iam.serviceAccountUser")]
 
 
 async def test_a_notification_block_that_cannot_send_is_named(prefect):

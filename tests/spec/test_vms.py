@@ -56,6 +56,8 @@ def test_bad_settings_are_refused(kind, fields, message):
         (TPUS, {"accelerator": "v4-8", "options": GkeOptions()}, "use VmOptions"),
         (TPUS, {"accelerator": "v4-8", "options": VmOptions(disk_gb=100)}, "disk_gb is for GPU VMs"),
         (TpuVms(**WHERE), {"accelerator": "v4-8"}, "runtime_version="),
+        (TPUS, {"accelerator": "tpu7x-8"}, "has no tpu7x; choose a GKE cluster"),
+        (GPUS.model_copy(update={"billing": "reserved"}), {"accelerator": "b200-8"}, "reservation="),
         (GPUS, {"accelerator": "v4-8"}, "not a GPU"),
         (GPUS, {"accelerator": "l4-1", "replicas": 2}, "replicas=1"),
         (GPUS, {"accelerator": "l4-1", "options": VmOptions(runtime_version="a")}, "for TPU VMs"),

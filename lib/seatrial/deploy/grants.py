@@ -21,7 +21,6 @@ def script(site: Site, plans: Sequence[Plan]) -> str:
     sections = {
         "The output": _output(site),
         "The history. `seatrial deploy` creates its datasets": _history(site, plans),
-        "The digests of the tests' images": _images(plans),
     }
     for name, target in site.targets.items():
         if target.kind != "local":
@@ -29,6 +28,7 @@ def script(site: Site, plans: Sequence[Plan]) -> str:
     commands = {heading: list(section) for heading, section in sections.items()}
     if not site.gcp_credentials and _mentions(commands, "$ACCOUNT"):
         commands["The flow pods' identity"] = list(_workload_identity())
+    commands["The digests of the tests' images. A public image needs no grant"] = list(_images(site, plans))
     if not any(commands.values()):
         return f"# The site {site.name!r} needs no grants.\n"
     lines = [f"# The grants for the site {site.name!r}. Run them in the repository's root.", "set -e"]
@@ -44,15 +44,15 @@ def _mentions(commands: dict[str, list[str]], variable: str) -> bool:
     return any(variable in command for section in commands.values() for command in section)
 
 
-def _on_project(project: str, role: str) -> str:
-    return f"gcloud projects add-iam-policy-binding {quote(project)} {_MEMBER} --role {role} --condition None"
+def _on_project(project: str, role: str, member: str = _MEMBER) -> str:
+    return f"gcloud projects add-iam-policy-binding {quote(project)} {member} --role {role} --condition None"
 
 
 def _output(site: Site) -> Iterator[str]:
     if site.output_root.startswith("gs://"):
         bucket = quote("gs://" + site.output_root.split("/")[2])
         yield f"gcloud storage buckets add-iam-policy-binding {bucket} {_MEMBER} --role roles/storage.objectUser"
-        yield "# Grant the same to the accounts that tests run as, if their scripts write there."
+        yield "# Grant the same to the accounts that tests run as: on GKE, most often the nodes' (docs/gke.md)."
 
 
 def _history(site: Site, plans: Sequence[Plan]) -> Iterator[str]:
@@ -65,7 +65,9 @@ def _history(site: Site, plans: Sequence[Plan]) -> Iterator[str]:
             yield f"bq query --project_id {history.project} --nouse_legacy_sql {grant}{user}"
 
 
-def _images(plans: Sequence[Plan]) -> Iterator[str]:
+def _images(site: Site, plans: Sequence[Plan]) -> Iterator[str]:
+    """Yield a grant for each image's project: as a comment, unless the site runs tests in that project."""
+    ours = {getattr(target, "project", None) for target in site.targets.values()}
     for plan in plans:
         for test in plan.tests:
             host, _, path = (test.image or "").partition("/")
@@ -73,7 +75,7 @@ def _images(plans: Sequence[Plan]) -> Iterator[str]:
                 first, _, rest = path.partition("/")
                 # The project example.com:name is example.com/name in an image's path.
                 project = f"{first}:{rest.partition('/')[0]}" if "." in first else first
-                yield _on_project(project, "roles/artifactregistry.reader")
+                yield "# " * (project not in ours) + _on_project(project, "roles/artifactregistry.reader")
 
 
 def _cluster(cluster: GkeCluster) -> Iterator[str]:
@@ -104,12 +106,21 @@ def _vms(target: TpuVms | GpuVms) -> Iterator[str]:
         yield _on_project(target.project, "roles/compute.viewer")  # for doctor's look at OS Login
     number = f"$(gcloud projects describe {quote(target.project)} --format 'value(projectNumber)')"
     account = target.service_account or f'"{number}-compute@developer.gserviceaccount.com"'
-    yield f"gcloud iam service-accounts add-iam-policy-binding {account} {_MEMBER} --role roles/iam.serviceAccountUser"
+    grant, act_as = (
+        f"gcloud iam service-accounts add-iam-policy-binding {account}",
+        "roles/iam.serviceAccountUser",
+    )
+    yield f"{grant} {_MEMBER} --role {act_as}"
     for network in (target.network, target.subnetwork or ""):
         if (host := re.search(r"projects/([^/]+)/", network)) and host[1] != target.project:
             yield _on_project(host[1], "roles/compute.networkUser")
+            if target.kind == "tpu_vms":
+                agent = f'--member "serviceAccount:service-{number}@gcp-sa-tpu.iam.gserviceaccount.com"'
+                yield _on_project(host[1], "roles/tpu.xpnAgent", agent)
     if target.os_login_key:
-        yield f"# Grant roles/compute.osAdminLogin in {target.project} to the account behind {target.ssh_user}."
+        login = '--member "${OS_LOGIN_MEMBER:?set it to serviceAccount:E-MAIL or user:E-MAIL, of ssh_user}"'
+        yield _on_project(target.project, "roles/compute.osAdminLogin", login)
+        yield f"{grant} {login} --role {act_as}"
 
 
 def _workload_identity() -> Iterator[str]:

@@ -103,12 +103,25 @@ class GkeCluster(BaseTarget):
             yield from self._network_problems(hardware)
         else:
             yield from _plain_job_problems(test, hardware, options)
+        if hardware.family == "gb200" and test.replicas > 1:
+            yield "several A4X nodes need a ComputeDomain, which Seatrial does not claim; set replicas=1"
         nodes = hardware.hosts * test.replicas
         if nodes > MAX_NODES:
             yield f"it needs {nodes:,} nodes, and GKE allows {MAX_NODES:,}; lower replicas"
         elif self.node_pool and nodes > self.node_pool.size:
             pool = self.node_pool
             yield f"it needs {nodes} nodes, and node pool {pool.name!r} has {pool.size}; raise the pool's size"
+
+    def notes(self, test: Test) -> Iterator[str]:
+        """Yield what `plan` should say about a test that can run here."""
+        network = test.hardware and test.hardware.gpu_network
+        on_node = self.jobset and (not network or (self.legacy_gpu_layout and network != "rdma"))
+        patch = (self.options_for(test).pod_patch or {}).get("spec", {})
+        if self.service_account and patch.get("hostNetwork", on_node):
+            yield (
+                "its pods use the node's network, so Google takes them for the node, and not for "
+                f"service_account {self.service_account!r}; let the node's account and scopes write the output"
+            )
 
     def _network_problems(self, hardware: Accelerator) -> Iterator[str]:
         network = hardware.gpu_network

@@ -46,7 +46,7 @@ _OF_A_NEW_VM = ("machine_type", "boot_image", "disk_gb", "local_ssds", "install_
 class _Vms(BaseTarget):
     project: GoogleName
     zone: Zone
-    billing: Literal["on_demand", "reserved", "spot"] = "on_demand"
+    billing: Literal["on_demand", "reserved", "spot", "flex_start"] = "on_demand"
     reservation: Reservation | None = None  # with billing="reserved"; None takes any that fits
     network: Network = "default"
     subnetwork: Subnetwork | None = None
@@ -103,6 +103,8 @@ class TpuVms(_Vms):
         """Yield each reason why the test cannot run here, with its fix."""
         options = self.options_for(test)
         yield from self._problems_on_any_vm(test, "tpu", "v5p-8")
+        if test.hardware and test.hardware.family in ("tpu7", "tpu7x"):
+            yield f"the Cloud TPU API is frozen, and has no {test.hardware.family}; choose a GKE cluster"
         if not options.runtime_version:
             yield "a TPU VM needs a runtime; give the test or the target options=VmOptions(runtime_version=…)"
         for option in _OF_A_NEW_VM:
@@ -119,10 +121,18 @@ class GpuVms(_Vms):
     def id_for(self, test: Test) -> str:
         return test.id_by_gpu_type
 
+    def provisioning_model(self, test: Test) -> str:
+        """Return Compute Engine's word for the billing. A3 Ultra and later are reserved in a way of their own."""
+        if self.billing == "reserved" and test.hardware and test.hardware.gpu_network == "rdma":
+            return "RESERVATION_BOUND"
+        return self.billing.upper() if self.billing in ("spot", "flex_start") else "STANDARD"
+
     def problems(self, test: Test) -> Iterator[str]:
         """Yield each reason why the test cannot run here, with its fix."""
         options = self.options_for(test)
         yield from self._problems_on_any_vm(test, "gpu", "l4-1")
+        if self.provisioning_model(test) == "RESERVATION_BOUND" and not (self.reservation or self.instance):
+            yield f"a reserved {test.accelerator} is bound to one reservation; give the target reservation=…"
         if test.replicas > 1:
             yield "a test on GPU VMs gets one VM; set replicas=1, or choose a GKE cluster"
         if options.runtime_version:

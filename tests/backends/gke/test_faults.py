@@ -23,7 +23,11 @@ def numbers(last):
 
 
 def sent(cluster, method):
-    return [request for request in cluster.proxy.requests if request.method == method]
+    return [
+        request
+        for request in cluster.proxy.requests
+        if request.method == method and "dryRun" not in request.query
+    ]
 
 
 class TestFaults(OnCluster):
@@ -55,7 +59,7 @@ class TestFaults(OnCluster):
         posted = asyncio.Event()
 
         async def slow_to_arrive(self, method, *rest, **request):
-            if method == "POST":
+            if method == "POST" and rest[0].endswith("jobsets"):
                 posted.set()
                 await arrive.wait()
             return await send(self, method, *rest, **request)

@@ -67,6 +67,7 @@ def test_options_lie_over_the_targets_field_by_field_even_after_being_stored():
         ({"options": GkeOptions(max_restarts=1)}, {"jobset": False}, "max_restarts needs JobSet"),
         ({"accelerator": "v4-16"}, {"node_pool": NodePool(name="pool", size=1)}, "needs 2 nodes"),
         ({"accelerator": "v6e-256", "replicas": 1024}, {}, "65,536 nodes"),
+        ({"accelerator": "gb200-4", "replicas": 2}, {"networks": ["default"]}, "need a ComputeDomain"),
     ],
 )
 def test_what_cannot_run_is_refused_with_its_fix(fields, settings, problem):
@@ -145,7 +146,7 @@ def test_nothing_is_restarted_unless_asked():
     [
         ({}, {}),
         ({"billing": "spot"}, {f"{GKE}gke-spot": "true"}),
-        ({"billing": "flex_start"}, {f"{GKE}gke-queued": "true"}),
+        ({"billing": "flex_start"}, {f"{GKE}gke-flex-start": "true"}),
         ({"billing": "reserved", "reservation": "ours"}, {f"{GKE}reservation-name": "ours"}),
         ({"node_pool": NodePool(name="pool", size=1)}, {f"{GKE}gke-nodepool": "pool"}),
     ],
@@ -168,6 +169,38 @@ def test_the_legacy_gpu_layout(accelerator, daemon, mode, memory):
     assert {"name": "dshm", "emptyDir": {"medium": "Memory", "sizeLimit": memory}} in spec["volumes"]
     assert spec["hostNetwork"]
     assert not spec.keys() & {"initContainers", "schedulingGates"}
+
+
+def test_flex_start_tolerates_a_queued_pool():
+    tolerations = pod_spec("v5p-8", {"billing": "flex_start"})["tolerations"]
+    assert {"key": f"{GKE}gke-queued", "operator": "Exists"} in tolerations
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy_gpu_layout": True}, {"jobset": False}])
+@pytest.mark.parametrize(
+    "accelerator", ["v5p-8", "n2-standard-4-1", "l4-1", "h100-80gb-8", "h100-mega-80gb-8", "b200-8"]
+)
+def test_every_gpu_pod_has_a_coordinator_and_each_that_acts_as_its_node_says_so(accelerator, settings):
+    settings = settings | {"networks": ["default"]}
+    made = workload(accelerator, settings | {"service_account": "ours"})
+    spec = jobs(render(made)[0])[0]["template"]["spec"]
+    assert len(list(made.target.notes(made.test))) == spec.get("hostNetwork", False)
+    assert not list(cluster_with(**settings).notes(made.test))
+    if made.test.hardware.kind == "gpu":
+        env = {each["name"]: each.get("value") for each in spec["containers"][-1]["env"]}
+        assert env["JAX_COORDINATOR_IP"] == env["JAX_COORDINATOR_ADDRESS"]
+
+
+@pytest.mark.parametrize(
+    ("legacy", "field", "name"),
+    [(False, "initContainers", "tcpxo-daemon"), (True, "containers", "fastrak-daemon")],
+)
+def test_the_a3_mega_daemon_is_todays_unless_a_patch_names_another(legacy, field, name):
+    settings = {"legacy_gpu_layout": legacy, "networks": ["default"]}
+    assert pod_spec("h100-mega-80gb-8", settings)[field][0]["image"].endswith(":v1.0.21")
+    settings["options"] = GkeOptions(pod_patch={"spec": {field: [{"name": name, "image": "older"}]}})
+    daemon = pod_spec("h100-mega-80gb-8", settings)[field][0]
+    assert (daemon["image"], "command" in daemon) == ("older", True)
 
 
 def test_only_a_cluster_with_the_topology_scheduler_gets_its_gate():

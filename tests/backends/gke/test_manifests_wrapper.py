@@ -36,7 +36,9 @@ def start(made, folder, path, name=None, job=0, pod=0):
     containers = jobs(render(made)[0])[0]["template"]["spec"]["containers"]
     container = next(c for c in reversed(containers) if name in (None, c["name"]))
     text = json.dumps(container).replace("/dev/termination-log", f"{folder}/message")
-    container = json.loads(text.replace("/usr/share/workload", str(folder)))
+    container = json.loads(
+        re.sub("/usr/share/workload|/usr/local/(nvidia/lib64|gib/scripts)", str(folder), text)
+    )
     env = {"PATH": str(path)}
     for variable in container["env"]:
         index = job if labels.JOB_INDEX in str(variable) else pod
@@ -136,6 +138,17 @@ def test_the_legacy_layout_goes_through_the_images_launcher(run, tmp_path, endin
     )
     made = workload(**LEGACY, env={"VALUE": AWKWARD}, run=f'printf %s "$NCCL  $VALUE"\n{ending}')
     assert run(made) == (f"set  {AWKWARD}", code)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "profile"), [("h100-mega-80gb-8", "nccl-env-profile.sh"), ("b200-8", "set_nccl_env.sh")]
+)
+def test_nccls_variables_come_from_the_node_and_the_tests_own_win(run, tmp_path, accelerator, profile):
+    script = 'printf %s "${NCCL_TUNER-none} $VALUE"'
+    made = workload(accelerator, {"networks": ["default"]}, env={"VALUE": AWKWARD}, run=script)
+    assert run(made)[0].endswith(f"so NCCL may not use GPUDirect\nnone {AWKWARD}")
+    (tmp_path / profile).write_text("export NCCL_TUNER=$NCCL_LIB_DIR/tuner VALUE=lost")
+    assert run(made) == (f"{tmp_path}/tuner {AWKWARD}", 0)
 
 
 @pytest.mark.parametrize("pathways", [False, True])

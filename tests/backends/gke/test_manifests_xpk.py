@@ -119,6 +119,15 @@ def improve(case, xpk):
         first["pod"].pop("affinity", None)
         model = {"a100-40gb-8": "tesla-a100", "b200-8-x2": "b200"}.get(case, case.removesuffix("-8-x2"))
         first["pod"]["nodeSelector"] = {"cloud.google.com/gke-accelerator": f"nvidia-{model}"}
+        env = first["containers"][0]["env"]
+        env["JAX_COORDINATOR_IP"] = env[
+            "JAX_COORDINATOR_ADDRESS"
+        ]  # which xpk leaves to a launcher that is gone
+    if "mega" in case:
+        first["sidecars"][0]["image"] = first["sidecars"][0]["image"].replace("v1.0.12", "v1.0.21")
+    if case == "tpu7x-16":
+        for container in first["containers"]:
+            container["volumeMounts"]["/seatrial/ended"] = {"emptyDir": {}}
     if case == "a100-40gb-8":
         # xpk declares this volume and does not mount it, and names a network that an A100 lacks.
         first["containers"][0]["volumeMounts"]["/dev/shm"] = {"emptyDir": {"medium": "Memory"}}

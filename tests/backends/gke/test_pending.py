@@ -32,6 +32,9 @@ TOO_BIG = "insufficient quota for google.com/tpu in flavor a, request > maximum 
         ("Inadmissible", "LocalQueue nightly doesn't exist", "config"),
         ("Misconfigured", "LocalQueue nightly doesn't exist", "config"),  # from Kueue 0.19
         ("ExceedsMaxQuota", TOO_BIG, "capacity"),
+        ("Pending", "resources validation failed: spec.podSets[0]: Invalid value", "config"),
+        ("Misconfigured", "resources didn't satisfy LimitRange constraints: spec.podSets[0]", "config"),
+        ("Pending", "workload namespace doesn't match ClusterQueue selector", "config"),
         ("Inadmissible", "ClusterQueue cluster-queue is inactive", None),
     ],
 )

@@ -42,6 +42,21 @@ class TestANewVm(OnGpus):
         )
         assert kept["scheduling"]["maxRunDuration"] == {"seconds": "14400"}
 
+    @pytest.mark.parametrize(
+        ("accelerator", "billing", "model"),
+        [
+            ("h100-80gb-8", "reserved", "STANDARD"),
+            ("h200-141gb-8", "reserved", "RESERVATION_BOUND"),
+            ("b200-8", "reserved", "RESERVATION_BOUND"),
+            ("b200-8", "flex_start", "FLEX_START"),
+            ("b200-8", "spot", "SPOT"),
+        ],
+    )
+    def test_the_provisioning_model(self, vms, describe, accelerator, billing, model):
+        target = vms.gpu_target(billing=billing, reservation="ours" if billing == "reserved" else None)
+        [body] = vms.backend("testing", target).render(describe("true", accelerator=accelerator))
+        assert body["scheduling"]["provisioningModel"] == model
+
     async def test_it_waits_for_the_driver_through_a_restart(self, vms, backend, start):
         vms.program("nvidia-smi", "exit 9")
         workload = await start("nvidia-smi", options=VmOptions(install_driver=True))

@@ -30,6 +30,10 @@ class TestAsking(OnTpus):
             ({}, {}),
             ({"billing": "spot"}, {"spot": {}}),
             (
+                {"billing": "flex_start"},
+                {"provisioningModel": "FLEX_START", "runDuration": {"maxRunDuration": "7200s"}},
+            ),
+            (
                 {"billing": "reserved", "reservation": "ours"},
                 {
                     "guaranteed": {"reserved": True},

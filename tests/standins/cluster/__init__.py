@@ -53,6 +53,8 @@ Kueue admits at once, unless told otherwise. It chooses no flavor, and never pre
     cluster.admit()                   end the hold
     cluster.evict(jobset, reason="Preempted")   and hold, until admit()
     A queue that does not exist is Inadmissible. The max-exec-time label deactivates the Workload.
+    cluster.kueue.recovery_seconds    evict a workload that was ready, and has not been for so long (default: 1800)
+    cluster.kueue.selects_the_namespace = False   admit nothing, as for a request above its limit or a LimitRange
     A JobSet with an unknown priority class gets no Workload.
 
 When no pod appears, look in cluster.list("Event"): a Job or pod that the API server refuses shows only there.

@@ -11,7 +11,7 @@ import httpx
 
 RBAC, KUEUE = "rbac.authorization.k8s.io/v1", "kueue.x-k8s.io/v1beta1"
 _NAMESPACED = {
-    "v1": "Pod Secret ConfigMap PersistentVolumeClaim Service ServiceAccount Event ResourceQuota",
+    "v1": "Pod Secret ConfigMap PersistentVolumeClaim Service ServiceAccount Event ResourceQuota LimitRange",
     "batch/v1": "Job",
     "jobset.x-k8s.io/v1alpha2": "JobSet",
     KUEUE: "Workload LocalQueue",

@@ -1,4 +1,4 @@
-"""Stands in for the JobSet controller, v0.10."""
+"""Stands in for the JobSet controller, v0.12."""
 
 import hashlib
 from copy import deepcopy
@@ -118,6 +118,7 @@ async def make_jobs(api, jobset, status, jobs):
             "Service", {"name": subdomain(jobset), "ownerReferences": owned_by(jobset)}, spec=service
         )
     for replicated, counts in zip(spec["replicatedJobs"], status["replicatedJobsStatus"], strict=True):
+        refusals = []
         for index in range(replicated["replicas"]):
             name = f"{name_of(jobset)}-{replicated['name']}-{index}"
             if not (job := api.seen["Job"].get(name)):
@@ -125,17 +126,21 @@ async def make_jobs(api, jobset, status, jobs):
                 try:
                     await api.create("Job", metadata, spec=job_spec | {"suspend": suspend})
                 except Refused as refusal:
-                    await complain(api, jobset, str(refusal))
-                    return
+                    refusals.append(f'job "{name}" creation failed with error: {refusal}')
             elif job in jobs and job["spec"]["suspend"] != suspend:
                 await api.patch("Job", job, {"spec": {"suspend": suspend}})
+        if refusals:
+            await complain(api, jobset, "\n".join(refusals))
+            return
         started = counts["ready"] + counts["succeeded"] + counts["failed"] >= replicated["replicas"]
         if spec["startupPolicy"]["startupPolicyOrder"] == "InOrder" and not suspend and not started:
             return
 
 
 async def complain(api, jobset, message):
-    """A Job that the API server refuses shows in an event, and nowhere else."""
+    """A Job that the API server refuses shows in an event, and nowhere else. A long event is refused too."""
+    if len(message) > 1024:
+        return
     about = {key: jobset[key] for key in ("apiVersion", "kind")}
     about |= {key: jobset["metadata"][key] for key in ("name", "namespace", "uid")}
     details = {"type": "Warning", "reason": "JobCreationFailed", "message": message, "involvedObject": about}

@@ -1,5 +1,6 @@
 """Stands in for Kueue: a Workload for each JobSet in a queue, admitted when its quota allows."""
 
+import time
 from collections import Counter
 from copy import deepcopy
 
@@ -27,6 +28,9 @@ EVICTIONS = {
 class Kueue:
     def __init__(self, api):
         self.api, self.quotas, self.held = api, {}, None
+        self.recovery_seconds = 1800  # of waitForPodsReady
+        self.selects_the_namespace = True
+        self._unready_since = {}  # of the workloads that have been ready
 
     def workload_of(self, jobset):
         return self.api.seen["Workload"].get(workload_name(jobset))
@@ -45,12 +49,44 @@ class Kueue:
             await self.api.patch("Workload", workload, {"spec": {"active": False}})
             await self.evict(jobset, "DeactivatedDueToMaximumExecutionTimeExceeded")
             return
+        elif admitted and self.fails_to_recover(jobset):
+            await self.evict(jobset, "PodsReadyTimeout")
+            return
         elif not admitted and workload["spec"]["active"] and self.has_stopped(jobset):
-            self.consider(workload, status)
+            await self.consider(workload, status)
         if (workload := await self.api.set_status("Workload", workload, status)) and not ended:
             suspend = not condition(workload, "Admitted")
             if suspend != jobset["spec"].get("suspend", False):
                 await self.api.patch("JobSet", jobset, {"spec": {"suspend": suspend}})
+
+    def fails_to_recover(self, jobset):
+        name, counts = name_of(jobset), jobset.get("status", {}).get("replicatedJobsStatus", [])
+        jobs = sum(replicated["replicas"] for replicated in jobset["spec"]["replicatedJobs"])
+        if sum(count["ready"] + count["succeeded"] for count in counts) == jobs:
+            self._unready_since[name] = None
+        elif name in self._unready_since:
+            self._unready_since[name] = since = self._unready_since[name] or time.monotonic()
+            if time.monotonic() - since > self.recovery_seconds:
+                del self._unready_since[name]
+                return True
+        return False
+
+    async def invalid(self, workload):
+        """Why it can never be admitted, if so."""
+        ranges = (await self.api.call("GET", "LimitRange"))["items"]
+        most = {
+            name: n for each in ranges for limit in each["spec"]["limits"] for name, n in limit["max"].items()
+        }
+        for container in workload["spec"]["podSets"][0]["template"]["spec"]["containers"]:
+            resources = container.get("resources", {})
+            for name, amount in resources.get("requests", {}).items():
+                if quantity(amount) > quantity(resources.get("limits", {}).get(name, amount)):
+                    return f"resources validation failed: {name}: requests must not exceed its limits"
+                if quantity(amount) > quantity(most.get(name, amount)):
+                    return f"resources didn't satisfy LimitRange constraints: {name}: above the max"
+        return (
+            None if self.selects_the_namespace else "workload namespace doesn't match ClusterQueue selector"
+        )
 
     def has_stopped(self, jobset):
         counts = jobset.get("status", {}).get("replicatedJobsStatus", [])
@@ -77,11 +113,11 @@ class Kueue:
         metadata["labels"] = {"kueue.x-k8s.io/job-uid": jobset["metadata"]["uid"]}
         return await self.api.create("Workload", metadata, spec=spec)
 
-    def consider(self, workload, status):
+    async def consider(self, workload, status):
         queue = workload["spec"]["queueName"]
         if queue not in self.api.seen["LocalQueue"]:
             set_condition(status, "QuotaReserved", False, "Inadmissible", f"LocalQueue {queue} doesn't exist")
-        elif why := self.held or self.shortage(workload, queue):
+        elif why := self.held or await self.invalid(workload) or self.shortage(workload, queue):
             set_condition(status, "QuotaReserved", False, "Pending", why)
         else:
             reserved = f"Quota reserved in ClusterQueue {CLUSTER_QUEUE}"

@@ -97,9 +97,9 @@ class Kube:
         response = await with_retries(lambda: self.send(method, path, **request), is_retryable, BACKOFF)
         return dict(response.json())
 
-    async def patch(self, kind: str, name: str, patch: Json) -> None:
+    async def patch(self, kind: str, name: str, patch: Json) -> Json:
         headers = {"Content-Type": "application/merge-patch+json"}
-        await self.call("PATCH", await self.path(kind, name), json=patch, headers=headers)
+        return await self.call("PATCH", await self.path(kind, name), json=patch, headers=headers)
 
     async def time(self) -> datetime:
         return time_of(await with_retries(lambda: self.send("GET", "version"), is_retryable, BACKOFF))

@@ -48,6 +48,7 @@ class GkeBackend:
 
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
         wanted, *parts = self.render(workload)
+        await checks.dry_run_jobs(self._kube, wanted)
         for part in parts:
             if part["metadata"]["name"] != workload.name:  # so that a bad object takes no hardware
                 await self._kube.dry_run(part)
@@ -56,14 +57,12 @@ class GkeBackend:
         owner = owner or await self._kube.call("GET", await self._kube.path(self._kind, workload.name))
         if "deletionTimestamp" in owner["metadata"]:
             raise InfraError(f"workload {workload.name} is being deleted", "preempted", retry=True)
-        reference = {key: wanted[key] for key in ("apiVersion", "kind")}
-        reference |= {"name": workload.name, "uid": owner["metadata"]["uid"]}
         names = workdir.part_names(Shape.of(workload))
         archive = (
             await asyncio.to_thread(Path(workload.workdir.archive).read_bytes) if workload.workdir else b""
         )
         for part in parts:
-            part["metadata"]["ownerReferences"] = [reference]
+            part = _owned_by(owner, part)
             if part["kind"] == "Secret":
                 await self._create_secret(part, secrets)
             elif (name := part["metadata"]["name"]) in names:
@@ -125,6 +124,16 @@ class GkeBackend:
         return await interrupt(self._kube, cache, workload, host)
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
+        try:
+            # First, so that no pod which starts from now on runs the scripts again.
+            owner = await self._kube.patch(
+                self._kind, workload.name, {"metadata": {"annotations": {labels.KEPT: "true"}}}
+            )
+        except InfraError as error:
+            if status_of(error) == 404:
+                return []
+            raise
+        await self._create(_owned_by(owner, manifests.kept_marker(workload)))
         return await keep(self._kube, ObjectCache(workload.name, self._kind, queued=False), workload, until)
 
     async def delete(self, name: str) -> None:
@@ -154,7 +163,8 @@ class GkeBackend:
                 resource = Resource.model_validate_json(metadata["annotations"][labels.RESOURCE])
                 if "deletionTimestamp" not in metadata and resource.name == metadata["name"]:
                     resources.append(resource)
-                if resource.may_be_kept and not _is_live(owner):  # the cluster has ended it
+                evicted = labels.KEPT in metadata["annotations"] and owner["spec"].get("suspend")
+                if resource.may_be_kept and (evicted or not _is_live(owner)):  # the cluster has ended it
                     resource.size = 0
         return resources
 
@@ -205,3 +215,9 @@ def _is_live(owner: Json) -> bool:
     return not (
         "deletionTimestamp" in owner["metadata"] or condition(owner, "Completed", "Complete", "Failed")
     )
+
+
+def _owned_by(owner: Json, body: Json) -> Json:
+    reference = {key: owner[key] for key in ("apiVersion", "kind")}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    return body | {"metadata": body["metadata"] | {"ownerReferences": [reference]}}

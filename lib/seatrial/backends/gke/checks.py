@@ -7,7 +7,7 @@ from itertools import starmap
 from seatrial.backends.base import Finding, finding_for
 from seatrial.backends.gke import manifests
 from seatrial.backends.gke.access import GKE_API, cluster_path
-from seatrial.backends.gke.api import GRANT, GROUPS, Json, Kube
+from seatrial.backends.gke.api import GRANT, GROUPS, Json, Kube, status_of
 from seatrial.backends.gke.cache import conditions, describe
 from seatrial.backends.gke.pending import PRIORITY_CLASSES, priority_classes
 from seatrial.backends.google import Google
@@ -52,9 +52,11 @@ async def check(
 
 
 async def _permissions(kube: Kube, cluster: GkeCluster) -> Finding:
-    needed = [("batch", "jobs", verb) for verb in (("list",) if cluster.jobset else _OWNER_VERBS)]
+    needed = [
+        ("batch", "jobs", verb) for verb in (("create", "list", "patch") if cluster.jobset else _OWNER_VERBS)
+    ]
     needed += [("", "pods", "list"), ("", "pods", "watch"), ("", "pods/log", "get"), ("", "events", "list")]
-    needed += [("", "secrets", "create"), ("", "pods", "delete")]
+    needed += [("", "secrets", "create"), ("", "configmaps", "create"), ("", "pods", "delete")]
     if cluster.jobset:
         needed += [("jobset.x-k8s.io", "jobsets", verb) for verb in _OWNER_VERBS]
     else:
@@ -93,5 +95,23 @@ async def _dry_runs(kube: Kube, rendered: dict[str, list[Json]]) -> None:
         try:
             for body in objects:
                 await kube.dry_run(body)
+            await dry_run_jobs(kube, objects[0])
         except InfraError as error:
             raise InfraError(f"test {id!r}: {error}") from error
+
+
+async def dry_run_jobs(kube: Kube, owner: Json) -> None:
+    """Have the server validate a JobSet's Jobs. JobSet does not, and may be unable to say why it makes none."""
+    for each in owner["spec"].get("replicatedJobs", ()):
+        metadata = {"name": f"{owner['metadata']['name']}-{each['name']}-0"}
+        job = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": metadata,
+            "spec": each["template"]["spec"],
+        }
+        try:
+            await kube.dry_run(job)
+        except InfraError as error:
+            if status_of(error) != 403:  # a quota that is full for now, or a role that only creates JobSets
+                raise

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from seatrial.backends.gke.cache import CachedObject, ObjectCache, condition, describe, parse_time
+from seatrial.backends.gke.cache import ObjectCache, condition, describe, parse_time
 from seatrial.backends.gke.hosts import HostGroup
 from seatrial.backends.gke.interrupt import Kill
 from seatrial.backends.gke.manifests.labels import SETUP_FAILED
@@ -12,6 +12,7 @@ from seatrial.backends.gke.pending import unscheduled_at
 from seatrial.backends.gke.root_cause import Fault, Host, first_fault
 from seatrial.spec.errors import Cause
 from seatrial.spec.events import HostExit, Interrupted, Started
+from seatrial.spec.options import RESTART_CODES
 from seatrial.spec.workload import Workload
 
 # Controllers and kubelets act first, and say why a moment later.
@@ -62,10 +63,10 @@ def completion_of(
         and not (done or owner.terminating)
     ):
         killed = HostExit(max(kill.at, began), kill.host, "", 137, reason="interrupted")
-        return _allow_for_restart(Completion(killed=killed, started_at=began), owner, group)
+        return _allow_for_restart(Completion(killed=killed, started_at=began), cache, group, now)
     fault = first_fault(hosts, group.helpers, group.jobs, now)
     if fault and fault.kind != "removed":
-        return _allow_for_restart(_lack_of_nodes(fault, group) or _from_fault(fault), owner, group)
+        return _allow_for_restart(_lack_of_nodes(fault, group) or _from_fault(fault), cache, group, now)
     has_run = bool(started or lost)
     if limit := _deadline(cache, group):
         at = parse_time(limit["lastTransitionTime"])
@@ -83,17 +84,24 @@ def completion_of(
     if owner.terminating:
         return interrupted("preempted", f"workload {workload.name} was deleted by someone else")
     if has_run and cache.suspended:
-        message = f"Kueue evicted it: {describe(cache.eviction)}" if cache.eviction else "it was suspended"
-        return interrupted("preempted", message)
+        return _evicted(cache, now)
     failed = condition(owner.body, "Failed")
     if failed and not (fault and started):
         why = fault.message if fault else describe(failed)
         return interrupted("node_lost", f"it failed, and no pod is left to blame: {why}")
-    if not fault and lost:
-        fault = Fault(now, 0, "removed", "preempted", f"the pod that wrote {lost[0]} is gone")
     if fault:
-        return _allow_for_restart(replace(_from_fault(fault), settle_seconds=SETTLE_SECONDS), owner, group)
+        return _allow_for_restart(
+            replace(_from_fault(fault), settle_seconds=SETTLE_SECONDS), cache, group, now
+        )
+    if lost:  # no Job has failed, so no restart will come
+        gone = interrupted("preempted", f"the pod that wrote {lost[0]} is gone")
+        return replace(gone, settle_seconds=SETTLE_SECONDS)
     return None
+
+
+def _evicted(cache: ObjectCache, now: datetime) -> Completion:
+    message = f"Kueue evicted it: {describe(cache.eviction)}" if cache.eviction else "it was suspended"
+    return Completion(Interrupted(now, "preempted", message, retry=True))
 
 
 def _lack_of_nodes(fault: Fault, group: HostGroup) -> Completion | None:
@@ -118,17 +126,22 @@ def _from_fault(fault: Fault) -> Completion:
     return Completion(Interrupted(fault.at, fault.cause, fault.message, retry=fault.cause != "config"))
 
 
-def _allow_for_restart(completion: Completion, owner: CachedObject, group: HostGroup) -> Completion:
-    """Delay the completion if JobSet may still restart the workload."""
-    spec = owner.body["spec"]
-    may_restart = spec.get("failurePolicy", {}).get("maxRestarts", 0) > group.attempt
+def _allow_for_restart(
+    completion: Completion, cache: ObjectCache, group: HostGroup, now: datetime
+) -> Completion:
+    """Delay the completion if JobSet may still restart the workload, and blame an eviction that prevents that."""
+    owner, host = cache.owner, completion.failed_host
+    assert owner
+    may_restart = owner.body["spec"].get("failurePolicy", {}).get("maxRestarts", 0) > group.attempt
     reasons = [condition(job.body, "FailureTarget", "Failed").get("reason") for job in group.jobs]
     is_final = "PodFailurePolicy" in reasons or bool(condition(owner.body, "Failed"))
     # A container that outlives its script has decided against a restart.
-    is_final = is_final or bool(completion.failed_host and completion.failed_host.pod.script_ends)
-    if may_restart and not (is_final or owner.terminating or spec.get("suspend")):
+    if not may_restart or is_final or owner.terminating or (host and host.pod.script_ends):
+        return completion
+    if not cache.suspended:
         return replace(completion, settle_seconds=RESTART_SECONDS)
-    return completion
+    asks_for_restart = completion.killed or (host and host.exit.get("exitCode") in RESTART_CODES)
+    return _evicted(cache, now) if asks_for_restart else completion
 
 
 def _deadline(cache: ObjectCache, group: HostGroup) -> dict[str, str]:

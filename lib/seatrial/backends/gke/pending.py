@@ -27,9 +27,13 @@ _RULED_OUT = re.compile(
     r'|Flavor "([\w.-]+)" (?:does not support Topo|supports only Topo|does not contain the requested level)'
 )
 _NO_FLAVOR = re.compile(r"resource \S+ unavailable in ClusterQueue")
+_MISCONFIGURED = re.compile(
+    r"resources validation failed|didn't satisfy LimitRange|namespace doesn't match ClusterQueue selector"
+)
 _NO_QUEUE = re.compile(r"doesn't exist|not found")
 _NEVER_CREATED = re.compile(
     r"serviceaccount \S+ not found|no PriorityClass|is invalid|violates PodSecurity|must specify"
+    r"|RuntimeClass \S+ not found"
 )
 _BAD_NAME = ("InvalidImageName", "ErrImageNeverPull")
 _NOT_PULLED = (
@@ -85,7 +89,9 @@ def _in_queue(queued: CachedObject, flavors: Sequence[set[str]]) -> Iterator[Blo
         yield Blocker("active", "capacity", f"Kueue will not admit it again: {why}", GRACE_SECONDS)
     elif _never_fits(detail, flavors):
         yield Blocker("fit", "capacity", f"Kueue says that it can never fit: {detail}", GRACE_SECONDS)
-    elif quota.get("reason") in ("Inadmissible", "Misconfigured") and _NO_QUEUE.search(detail):
+    elif _MISCONFIGURED.search(detail) or (
+        quota.get("reason") in ("Inadmissible", "Misconfigured") and _NO_QUEUE.search(detail)
+    ):
         yield Blocker("queue", "config", f"Kueue cannot admit it: {detail}", GRACE_SECONDS)
 
 

@@ -1,7 +1,6 @@
 """GPU VMs: a workload is one Compute Engine instance, which deletes itself if nobody else does."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 
 from seatrial.backends.base import Finding, Request, Resource
 from seatrial.backends.google import Google
@@ -13,6 +12,7 @@ from seatrial.backends.vms.provider import (
     NotReady,
     Queued,
     labels_of,
+    longest_run,
     lost,
     metadata_of,
     resource_in,
@@ -23,8 +23,6 @@ from seatrial.spec.errors import InfraError
 from seatrial.spec.vms import GpuVms
 from seatrial.spec.workload import Workload
 
-# Beyond the test's timeout: to log in, to install the driver, to tear down and to collect.
-RUN_MARGIN = timedelta(hours=1)
 DISK_GB = 100
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
@@ -53,7 +51,6 @@ class Gpus:
         }
         local = {"type": "SCRATCH", "interface": "NVME", "autoDelete": True}
         local["initializeParams"] = {"diskType": f"{zone}/diskTypes/local-ssd"}
-        longest = test.timeout + RUN_MARGIN + workload.extra_time
         return {
             "name": workload.name,
             "description": f"{workload.suite}/{test.id}",
@@ -68,10 +65,10 @@ class Gpus:
             "networkInterfaces": [self._interface()],
             "serviceAccounts": [{"email": target.service_account or "default", "scopes": [_SCOPE]}],
             "scheduling": {
-                "provisioningModel": "SPOT" if target.billing == "spot" else "STANDARD",
+                "provisioningModel": target.provisioning_model(test),
                 "onHostMaintenance": "TERMINATE",
                 "automaticRestart": False,
-                "maxRunDuration": {"seconds": str(int(longest.total_seconds()))},
+                "maxRunDuration": {"seconds": str(longest_run(workload))},
                 "instanceTerminationAction": "DELETE",
             },
             "reservationAffinity": self._reservation(),

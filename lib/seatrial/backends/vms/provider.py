@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, Protocol
 
 from pydantic import ValidationError
@@ -18,6 +19,8 @@ Json = dict[str, Any]
 
 SITE, EXPIRES, RESOURCE, KEYS = "seatrial-site", "seatrial-expires", "seatrial-resource", "ssh-keys"
 POLLS_A_SECOND = 15
+# Beyond the test's timeout: to log in, to install the driver, to tear down and to collect.
+RUN_MARGIN = timedelta(hours=1)
 OS_LOGIN_FIX = "give the target an OS Login user as ssh_user, and its key's secret as os_login_key"
 
 
@@ -69,6 +72,11 @@ class ApiPauses(Pauses):
             await asyncio.sleep(seconds)
         finally:
             ApiPauses._pausing -= 1
+
+
+def longest_run(workload: Workload) -> int:
+    """Return the seconds after which Google deletes the hardware by itself."""
+    return int((workload.test.timeout + RUN_MARGIN + workload.extra_time).total_seconds())
 
 
 def labels_of(workload: Workload) -> dict[str, str]:

@@ -15,6 +15,7 @@ from seatrial.backends.vms.provider import (
     NotReady,
     Queued,
     labels_of,
+    longest_run,
     lost,
     machine_of,
     metadata_of,
@@ -74,6 +75,9 @@ class Tpus:
         }
         if target.billing == "spot":
             body["spot"] = {}
+        elif target.billing == "flex_start":
+            body["provisioningModel"] = "FLEX_START"
+            body["runDuration"] = {"maxRunDuration": f"{longest_run(workload)}s"}
         elif target.billing == "reserved":
             body["guaranteed"] = {"reserved": True}
             node["schedulingConfig"] = {"reserved": True}

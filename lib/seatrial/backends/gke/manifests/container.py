@@ -44,16 +44,24 @@ fi
 {hold}exit "$SEATRIAL_CODE"
 """
 # With `keep`, the container outlives its script, unless JobSet would restart it, and reports the script's end
-# in its log. It then waits until the flow deletes it or its Job's deadline passes. `drained` records that
-# wait, so that the time of the script's end can be worked out from the container's.
+# in its log. It then waits until the flow deletes it or its Job's deadline passes.
 _HOLD = r"""if [ -z "$SEATRIAL_STOPPED" ] && ! (({restarts})); then
   SEATRIAL_MESSAGE=$(<{message_path})
   printf '{mark}%s %s\n' "$SEATRIAL_CODE" "${{SEATRIAL_MESSAGE//$'\n'/$'\t'}}"
-  [[ $SEATRIAL_MESSAGE =~ drained\ ([0-9]+) ]] && SECONDS=${{BASH_REMATCH[1]}} || SECONDS=0
+{wait}fi
+"""
+_STAY_ENDED = '[ -z "$SEATRIAL_KEPT" ] || { echo "seatrial: it was kept, so it does not run again"; exit 1; }'
+# A pod with an ended container is not ready, and Kueue evicts a workload for that. So of two hosts in a pod,
+# one that passes waits for the other.
+_AWAIT_SIBLING = """if {{ : >{folder}/{own}; }} 2>/dev/null && ((SEATRIAL_CODE == 0)); then
+  SEATRIAL_MESSAGE=$(<{message_path})
+{wait}fi
+"""
+# `drained` records the wait, so that the time of the script's end can be worked out from the container's.
+_WAIT = r"""  [[ $SEATRIAL_MESSAGE =~ drained\ ([0-9]+) ]] && SECONDS=${{BASH_REMATCH[1]}} || SECONDS=0
   exec 9<> <(:)
-  while [ -z "$SEATRIAL_STOPPED" ] && ((SECONDS < {seconds})); do read -t 1 -u 9; done
+  while [ -z "$SEATRIAL_STOPPED" ] && {condition}; do read -t 1 -u 9; done
   printf 'drained %s\n%s' $SECONDS "$SEATRIAL_MESSAGE" >{message_path}
-fi
 """
 # The container's end kills what the script left, such as a filter that still holds the end of the log. So
 # `drain` waits while such processes have our output open and write anything, as /proc shows. It adds how
@@ -87,6 +95,7 @@ drain() {
   { printf '\ndrained %s' $((SECONDS - began)); printf '\nkilled %s' "${left[@]:0:20}"; } >>"$1"
 }"""
 _MESSAGE_PATH = "/dev/termination-log"
+ENDED_FOLDER = "/seatrial/ended"  # shared by the hosts of a pod
 
 
 def literal(text: str) -> str:
@@ -122,6 +131,11 @@ def own_container(
     if workload.workdir:
         ours["SEATRIAL_WORKDIR"] = workdir.FOLDER
         prelude += f"\n{workdir.unpack_script(shape, _MESSAGE_PATH)}"
+    if workload.keep:
+        ours["SEATRIAL_KEPT"] = {
+            "configMapKeyRef": {"name": shape.kept_marker, "key": "kept", "optional": True}
+        }
+        prelude = f"{_STAY_ENDED}\n{prelude}"
     if workload.keep and shape.options.max_restarts:
         ours["SEATRIAL_RESTARTS"] = annotation(labels.RESTART_ATTEMPT)
     secrets = {name: {"secretKeyRef": {"name": workload.name, "key": name}} for name in test.secrets}
@@ -132,7 +146,7 @@ def own_container(
         drain=_DRAIN,
         first_line=labels.FIRST_LINE,
         prelude=prelude,
-        hold=_hold(shape) if workload.keep else "",
+        hold=_hold(shape) if workload.keep else _await_sibling(shape, index),
         setup_failed=labels.SETUP_FAILED,
         message_path=_MESSAGE_PATH,
     )
@@ -154,12 +168,20 @@ def own_container(
 def _hold(shape: Shape) -> str:
     workload, limit = shape.workload, shape.options.max_restarts
     codes = " || ".join(f"SEATRIAL_CODE == {code}" for code in RESTART_CODES)
+    seconds = int((workload.test.timeout + EXPIRY_MARGIN + workload.extra_time).total_seconds())
     return _HOLD.format(
         restarts=f"SEATRIAL_RESTARTS < {limit} && ({codes})" if limit else 0,
         mark=labels.SCRIPT_ENDED.replace("\x1e", r"\036"),
-        seconds=int((workload.test.timeout + EXPIRY_MARGIN + workload.extra_time).total_seconds()),
+        wait=_WAIT.format(condition=f"((SECONDS < {seconds}))", message_path=_MESSAGE_PATH),
         message_path=_MESSAGE_PATH,
     )
+
+
+def _await_sibling(shape: Shape, index: int) -> str:
+    if len(shape.containers) == 1:
+        return ""
+    wait = _WAIT.format(condition=f"[ ! -e {ENDED_FOLDER}/{1 - index} ]", message_path=_MESSAGE_PATH)
+    return _AWAIT_SIBLING.format(folder=ENDED_FOLDER, own=index, wait=wait, message_path=_MESSAGE_PATH)
 
 
 def host_path(name: str, path: str) -> Json:

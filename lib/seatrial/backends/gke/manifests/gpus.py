@@ -29,13 +29,23 @@ _APERTURE = "/dev/aperture_devices"
 
 _TCPX_IMAGE = "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpx/tcpgpudmarxd-dev"
 _TCPX = "/tcpgpudmarxd/build/app/tcpgpudmarxd --gpu_nic_preset a3vm --gpu_shmem_type fd"
-_TCPXO_IMAGE = "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev"
+# It must match the nodes' NCCL plugin. This one is for v1.0.15, of January 2026.
+_TCPXO_IMAGE = "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.21"
 _TCPXO_SCRIPT = "/fts/entrypoint_rxdm_container.sh"
-_TCPXO = f"chmod 755 {_TCPXO_SCRIPT}; {_TCPXO_SCRIPT} --num_hops=2 --num_nics=8 --uid= --alsologtostderr"
+_TCPXO = f"chmod 755 {_TCPXO_SCRIPT}; {_TCPXO_SCRIPT} --num_hops=2"
 
-# xpk 0.4 starts a GPU command through this script of MaxText's images. It sets NCCL's variables, and the
-# JAX_COORDINATOR_IP without which each node would train alone. It also overwrites some of the test's
-# variables, which we put back, and takes exit code 127 for "still running", which we turn into 126.
+# GPUDirect needs NCCL's variables, which the plugin's installer leaves on the node. The test's own win.
+_NCCL_PROFILES = {
+    "tcpxo": f"{_NVIDIA}/lib64/nccl-env-profile.sh",
+    "rdma": "/usr/local/gib/scripts/set_nccl_env.sh",
+}
+_NCCL = """\
+if [ -f {profile} ]; then
+  eval "$(export NCCL_LIB_DIR={libraries}; own=$(declare -p {names}); . {profile} >&2; eval "$own"; export -p)"
+else echo "seatrial: the node has no {profile}, so NCCL may not use GPUDirect"; fi
+"""
+# xpk 0.4 starts a GPU command through this script, which MaxText's images held until 2025. It overwrites some
+# of the test's variables, which we put back, and takes exit code 127 for "still running", so that becomes 126.
 _LAUNCH = """\
 if [ -f gpu_multi_process_run.sh ]; then
   export SEATRIAL_SCRIPT=$2 SEATRIAL_ENV=$(declare -p {names})
@@ -63,9 +73,13 @@ def _spec(shape: Shape, env: Json, paths: dict[str, str], prelude: str = "") -> 
         "NODE_RANK": annotation(labels.COMPLETION_INDEX),
         "GPUS_PER_NODE": gpus.chips,
         "JAX_COORDINATOR_ADDRESS": shape.first_pod,
+        "JAX_COORDINATOR_IP": shape.first_pod,  # without it, each node of MaxText's trains alone
         "JAX_COORDINATOR_PORT": 6002,
         **env,
     }
+    if "USE_GPUDIRECT" in env and (profile := _NCCL_PROFILES.get(gpus.gpu_network or "")):
+        names = " ".join(shape.workload.env)
+        prelude = _NCCL.format(profile=profile, libraries=f"{_NVIDIA}/lib64", names=names) + prelude
     container = own_container(shape, env, {GPU: gpus.chips}, prelude=prelude)
     container["volumeMounts"] = mounts(paths | {"dshm": "/dev/shm"})
     tolerations = [tolerate(GPU), _USER_WORKLOAD] if "USE_GPUDIRECT" in env else [tolerate(GPU)]
@@ -116,7 +130,7 @@ def _tcpx(shape: Shape) -> Json:
 
 def _tcpxo(shape: Shape) -> Json:
     paths = {"libraries": _NVIDIA} | _KERNEL_PATHS
-    daemon = _daemon("tcpxo-daemon", f"{_TCPXO_IMAGE}:v1.0.12", ["/bin/sh", "-ec", _TCPXO], paths)
+    daemon = _daemon("tcpxo-daemon", _TCPXO_IMAGE, ["/bin/sh", "-ec", _TCPXO], paths)
     env = {"USE_GPUDIRECT": "tcpxo", "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY": _APERTURE, **_LIBRARY_PATH}
     spec = _spec(shape, env, {"libraries": _NVIDIA, "aperture-devices": _APERTURE})
     spec["initContainers"] = [_native_sidecar(daemon, "NET_ADMIN", "NET_BIND_SERVICE")]
@@ -150,7 +164,7 @@ def _legacy(shape: Shape) -> Json:
         paths |= {"tcpd-socket": "/tmp", "nccl-plugin": "/usr/local/tcpx"}
         volumes += [host_path("tcpd-socket", "/run/tcpx"), {"name": "nccl-plugin", "emptyDir": {}}]
     else:
-        name, image, start = "fastrak-daemon", f"{_TCPXO_IMAGE}:v1.0.9", _TCPXO
+        name, image, start = "fastrak-daemon", _TCPXO_IMAGE, _TCPXO
     script = f"{start} &\nuntil [ -e {ended} ]; do sleep 1; done"
     daemon = _daemon(name, image, ["bash", "-c", script], paths) | {"securityContext": {"privileged": True}}
     env = {"USE_GPUDIRECT": "tcpx" if tcpx else "fastrak", **_LIBRARY_PATH}

@@ -11,6 +11,9 @@ RESOURCE = "seatrial.dev/resource"
 # An annotation that `interrupt` puts on the JobSet or Job: the latest `Kill`, as JSON.
 KILL = "seatrial.dev/interrupted"
 
+# An annotation that `keep` puts on the JobSet or Job.
+KEPT = "seatrial.dev/kept"
+
 # A line of a container's termination message, if it was `setup` that failed.
 SETUP_FAILED = "setup"
 

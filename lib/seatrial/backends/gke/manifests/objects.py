@@ -36,6 +36,13 @@ def render(workload: Workload) -> list[Request]:
     return [owner, *owned, *own_objects(shape)]
 
 
+def kept_marker(workload: Workload) -> Request:
+    """Return the ConfigMap whose existence stops new pods of a kept workload, as after an eviction."""
+    marker = _object(shape := Shape.of(workload), "v1", "ConfigMap", data={"kept": "true"})
+    marker["metadata"]["name"] = shape.kept_marker
+    return marker
+
+
 def _object(shape: Shape, version: str, kind: str, **fields: object) -> Request:
     metadata = {
         "name": shape.workload.name,

@@ -1,13 +1,20 @@
 """Pod templates: what all have in common, and those for TPUs and CPUs."""
 
 from seatrial.backends.gke.manifests import labels
-from seatrial.backends.gke.manifests.container import Json, annotation, mounts, own_container, shared_memory
+from seatrial.backends.gke.manifests.container import (
+    ENDED_FOLDER,
+    Json,
+    annotation,
+    mounts,
+    own_container,
+    shared_memory,
+)
 from seatrial.backends.gke.manifests.shape import SLICE_JOB, Shape
 
 GKE = "cloud.google.com/"
 POOL = f"{GKE}gke-nodepool"
 TPU = "google.com/tpu"
-_BILLING = {"spot": f"{GKE}gke-spot", "flex_start": f"{GKE}gke-queued"}
+_BILLING = {"spot": f"{GKE}gke-spot", "flex_start": f"{GKE}gke-flex-start"}
 
 
 def our_labels(shape: Shape) -> dict[str, str]:
@@ -40,6 +47,8 @@ def placement(shape: Shape, selector: Json, *tolerations: Json) -> Json:
     if key := _BILLING.get(cluster.billing):
         selector[key] = "true"
         tolerated.append(tolerate(key))
+    if cluster.billing == "flex_start":
+        tolerated.append(tolerate(f"{GKE}gke-queued"))  # a queued pool has this taint, and no such label
     return {name: value for name, value in (("nodeSelector", selector), ("tolerations", tolerated)) if value}
 
 
@@ -91,6 +100,9 @@ def _slice_pod(shape: Shape, where: Json, containers: list[Json]) -> Json:
         driver = "multitier" if shape.cluster.multi_tier_checkpointing else "phase1"
         volumes.append({"name": "cache", "csi": {"driver": f"{driver}-checkpoint.csi.storage.gke.io"}})
         paths["cache"] = shape.options.ramdisk
+    if len(containers) > 1:
+        volumes.append({"name": "seatrial-ended", "emptyDir": {}})
+        paths["seatrial-ended"] = ENDED_FOLDER
     containers = [container | {"volumeMounts": mounts(paths)} for container in containers]
     return pod(
         shape, where | {"hostNetwork": shape.cluster.jobset, "containers": containers, "volumes": volumes}

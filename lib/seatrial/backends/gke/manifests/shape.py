@@ -49,6 +49,10 @@ class Shape:
         return self.options.topology or self.hardware.topology
 
     @property
+    def kept_marker(self) -> str:
+        return f"{self.workload.name}.kept"
+
+    @property
     def first_pod(self) -> str:
         """The first pod's name in the cluster's DNS."""
         name, job = self.workload.name, PATHWAYS_HEAD if self.options.pathways else SLICE_JOB
