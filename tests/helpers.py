@@ -6,7 +6,8 @@ from uuid import uuid4
 import psutil
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
 
-from seatrial.spec.targets import Local
+from seatrial.backends.local.backend import Local
+from seatrial.site.model import Site
 from seatrial.spec.workload import Workload
 
 SCHEDULES = [
@@ -39,3 +40,13 @@ def kill_all(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def backend_for(site, target, new_google):
+    """The target's backend, with a client for stand-ins in place of Google's."""
+
+    class OnStandIns(Site):
+        def google(self):
+            return new_google()
+
+    return OnStandIns(name=site).backend(target)

@@ -1,3 +1,8 @@
+from .backends.gke.target import GkeCluster as GkeCluster
+from .backends.gke.target import NodePool as NodePool
+from .backends.local.backend import Local as Local
+from .backends.vms.target import GpuVms as GpuVms
+from .backends.vms.target import TpuVms as TpuVms
 from .flows.bisect import bisect as bisect
 from .flows.digest import digest as digest
 from .flows.janitor import janitor as janitor
@@ -27,12 +32,7 @@ from .spec.rules import Rule as Rule
 from .spec.series import Evidence as Evidence
 from .spec.stores import BigQueryHistory as BigQueryHistory
 from .spec.stores import SqliteHistory as SqliteHistory
-from .spec.targets import GkeCluster as GkeCluster
-from .spec.targets import Local as Local
-from .spec.targets import NodePool as NodePool
 from .spec.test import Test as Test
-from .spec.vms import GpuVms as GpuVms
-from .spec.vms import TpuVms as TpuVms
 from .tasks import cleanup as cleanup
 from .tasks import interrupt as interrupt
 from .tasks import provision as provision

@@ -7,10 +7,10 @@ from prefect.blocks.system import Secret
 from prefect.client.schemas.actions import BlockDocumentUpdate
 from prefect_gcp import GcpCredentials
 
-from seatrial import BadInput, GkeCluster, Local, Site
+from seatrial import BadInput, GkeCluster, GpuVms, Local, Site, TpuVms
 from seatrial.site.block import load_site
-from seatrial.spec.base_target import BaseTarget
 from seatrial.spec.errors import InfraError
+from seatrial.spec.target import Target
 from tests.standins.google_auth import TokenServer
 
 
@@ -56,12 +56,19 @@ def test_a_site_file_with_a_mistake(tmp_path):
     ]
 
 
-def test_an_unknown_kind_of_target_does_not_run_on_this_machine():
-    class Slurm(BaseTarget):
-        kind: str = "slurm"
+def test_a_target_that_no_package_registers_is_refused():
+    class Mainframe(Target):
+        kind: str = "mainframe"
 
-    with pytest.raises(BadInput, match="no backend for a target of type Slurm"):
-        Site(name="any").backend(Slurm())
+    for target in (Mainframe(), {"kind": "mainframe"}):
+        with pytest.raises(ValueError, match="no installed package has a target of kind 'mainframe'"):
+            Site(name="any", targets={"old": target})
+
+
+def test_the_schema_of_the_block_has_the_fields_of_each_target():
+    definitions = Site.model_json_schema()["definitions"]
+    for target in (Local, GkeCluster, TpuVms, GpuVms):
+        assert definitions[target.__name__]["properties"].keys() == target.model_fields.keys()
 
 
 @pytest.fixture

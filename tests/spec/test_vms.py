@@ -2,7 +2,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from seatrial import BadInput, GkeCluster, GkeOptions, GpuVms, Test, TpuVms, VmOptions
-from seatrial.spec.targets import Target
+from seatrial.spec.target import AnyTarget
 
 WHERE = {"project": "p", "zone": "us-east5-b"}
 IMAGE = "projects/p/global/images/family/cuda"
@@ -77,7 +77,7 @@ def test_a_test_that_cannot_run_has_its_one_problem(target, fields, message):
 
 @pytest.mark.parametrize(("target", "accelerator"), [(TPUS, "v2-8"), (GPUS, "l4-1"), (EXISTING, "l4-1")])
 def test_a_target_survives_json_and_takes_a_fitting_test(target, accelerator):
-    assert TypeAdapter(Target).validate_json(target.model_dump_json()) == target
+    assert TypeAdapter(AnyTarget).validate_json(target.model_dump_json()) == target
     assert not list(target.problems(sample(accelerator=accelerator)))
 
 

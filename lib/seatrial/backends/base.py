@@ -1,6 +1,7 @@
 """The interface of a backend. Any process can make any call, and repeat all but `interrupt`."""
 
 import datetime as dt
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -71,12 +72,15 @@ async def finding_for(subject: str, work: Awaitable[object], fix: str) -> Findin
 class Backend(Protocol):
     """The client for one target of one site. A call that fails raises `InfraError`."""
 
+    @abstractmethod
     def render(self, workload: Workload) -> list[Request]:
         """Return the requests that `provision` sends, without secrets and without any I/O."""
 
+    @abstractmethod
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
         """Create the workload, or adopt it if it exists."""
 
+    @abstractmethod
     def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
         """Yield the workload's events: all its states, and each log from its cursor or its start.
 
@@ -92,24 +96,31 @@ class Backend(Protocol):
         the reason "interrupted". This call is not idempotent: repeated after a restart, it kills again.
         It raises `BadInput` for a host that does not exist, and on a target that cannot do this.
         """
+        raise BadInput(f"a host cannot be interrupted on target {workload.test.target!r}; choose another")
 
+    @abstractmethod
     async def keep(self, workload: Workload, until: dt.datetime) -> list[str]:
         """Hold the hardware of a workload that has `keep`, and have the provider end it then, if it can.
 
         Return the command that opens a shell on each host, or none if no host is left.
         """
 
+    @abstractmethod
     async def delete(self, name: str) -> None:
         """Delete the workload and all that it owns. One that is gone already is no error."""
 
+    @abstractmethod
     async def owned(self) -> list[Resource]:
         """List the workloads that carry this site's label."""
 
     async def release_idle(self, dry_run: bool = False) -> list[str]:
         """Release shared hardware that no workload needs, such as a node pool's nodes, and name it."""
+        return []
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
         """Check that the target has all that these workloads need, without changing it."""
+        return []
 
     async def close(self) -> None:
         """Close the connections. Workloads keep running."""
+        return

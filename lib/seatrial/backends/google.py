@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Without the second, GKE knows a service account by its number, and no RBAC binding by e-mail matches.
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform", "https://www.googleapis.com/auth/userinfo.email"]
 BACKOFF = Backoff(first=0.5, tries=6)
+MEMBER = '--member "serviceAccount:$ACCOUNT"'
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
@@ -31,6 +33,11 @@ class GoogleError(InfraError):
         transient = self.status in _TRANSIENT
         message = f"{response.request.method} {response.url.path} gave {self.status}: {self.detail}"
         super().__init__(message, "network" if transient else "config", retry=transient)
+
+
+def on_project(project: str, role: str, member: str = MEMBER) -> str:
+    """Return the command that grants a role in a project."""
+    return f"gcloud projects add-iam-policy-binding {quote(project)} {member} --role {role} --condition None"
 
 
 def refresh(credentials: "Credentials") -> None:

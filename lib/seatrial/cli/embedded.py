@@ -208,7 +208,6 @@ def site_of(ref: str | None) -> Site:
                 output.warn(f"Prefect's server does not answer, so the site is read from {file}")
                 ref = str(file)
         site = open_site(ref, server, to_use=False)
-        credentials = [target.credentials for target in site.targets.values() if target.kind == "gke"]
-        if any([site.gcp_credentials, *credentials]) and isinstance(server, EmbeddedServer):
+        if site.connects_by_blocks and isinstance(server, EmbeddedServer):
             server.wait_until_ready()
     return site

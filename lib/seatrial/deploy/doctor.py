@@ -30,7 +30,7 @@ CHECK_SECONDS = 90
 
 async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[Finding]:
     workloads = [plan.preview(test) for plan in plans for test in plan.tests]
-    images = {w.test.image for w in workloads if w.test.image and w.target.kind == "gke"}
+    images = {w.test.image for w in workloads if w.test.image and w.target.pulls_images}
     secrets = {name for workload in workloads for name in workload.test.secrets}
     writable = "let the site's credentials write there, or change the site's"
     checks = [

@@ -27,7 +27,7 @@ class Images:
         """Return the test's image, with its digest if the target pulls it. A nightly image is waited for."""
         date = self._record.header.date
         image = dated(test.image, date)
-        if image is None or self._site.targets[test.target].kind != "gke":
+        if image is None or not self._site.targets[test.target].pulls_images:
             return image
         if image in self._record.header.images:
             return self._record.header.images[image]

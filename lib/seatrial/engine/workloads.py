@@ -16,7 +16,7 @@ from seatrial.records.hardware import Kept, UsedTarget, kept_workloads, name_of_
 from seatrial.retry import Backoff, with_retries
 from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
-from seatrial.spec.targets import Target
+from seatrial.spec.target import Target
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 
@@ -74,7 +74,7 @@ class Workloads:
         self.live[workload.name] = workload
         secrets = {name: self._secrets.get(name, "") for name in workload.test.secrets}
         await self.backend(workload.target).provision(with_prelude(workload), secrets)
-        if workload.target.kind != "local" and (name := workload.test.target) not in self._remembered:
+        if not workload.target.is_local and (name := workload.test.target) not in self._remembered:
             self._remembered.add(name)
             remember = asyncio.to_thread(
                 used_targets(self._site).put,

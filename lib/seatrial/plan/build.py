@@ -21,9 +21,6 @@ from seatrial.spec.result import Reused
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
 
-# On GKE each test's workdir is in ConfigMaps. GKE allows 800 MB of them in a cluster, and base64 adds a third.
-MAX_WORKDIR_BYTES_ON_A_CLUSTER = 200 << 20
-
 
 class RunLabels(BaseModel):
     """The labels that all results of a run share. Those from `suite` on are fields of `Result`."""
@@ -166,12 +163,14 @@ async def _reusing(plan: Plan, settled: Mapping[str, Reused] | None) -> Plan:
 
 def _workdir_problems(plan: Plan) -> list[str]:
     targets, workdir = plan.site.targets, plan.options.workdir
-    on_gke = sum(test.target in targets and targets[test.target].kind == "gke" for test in plan.tests)
-    if not workdir or on_gke * workdir.size <= MAX_WORKDIR_BYTES_ON_A_CLUSTER:
+    limits = [
+        limit for test in plan.tests if (limit := getattr(targets.get(test.target), "workdir_limit", 0))
+    ]
+    if not (workdir and limits) or len(limits) * workdir.size <= min(limits):
         return []
     return [
-        f"its {on_gke} tests on GKE would each store the workdir there, and the limit for all is "
-        f"{MAX_WORKDIR_BYTES_ON_A_CLUSTER >> 20} MiB; select fewer with -k, or send a smaller folder"
+        f"its {len(limits)} tests would each store the workdir on their target, and the limit for all is "
+        f"{min(limits) >> 20} MiB; select fewer with -k, or send a smaller folder"
     ]
 
 

@@ -156,7 +156,7 @@ class Reuse:
 
     async def _image(self, test: Test) -> str | None:
         image = dated(test.image, self._date)
-        if image is None or self._site.targets[test.target].kind != "gke":
+        if image is None or not self._site.targets[test.target].pulls_images:
             return image
         if image not in self._images:
             google = self._site.google()

@@ -82,7 +82,7 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
                 f"it takes {test.size}, and target {test.target!r} has a capacity of {target.capacity}, "
                 "so it can never run; raise the capacity, or choose another target"
             )
-        if target.kind == "gke" and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
+        if target.pulls_images and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"
     for field, script in (("setup", test.setup), ("run", test.run)):
         if script and (error := _syntax_error(script)):

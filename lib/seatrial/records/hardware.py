@@ -5,7 +5,7 @@ from pydantic import AwareDatetime, BaseModel
 from seatrial import clock
 from seatrial.site.model import Site
 from seatrial.spec.names import fingerprint
-from seatrial.spec.targets import Target
+from seatrial.spec.target import AnyTarget, Target
 from seatrial.storage.store import Store
 
 
@@ -30,7 +30,7 @@ class UsedTarget(BaseModel):
     """A target as a run used it, so that it is still swept after it has left the site. This is a stored format."""
 
     name: str
-    target: Target
+    target: AnyTarget
 
 
 def kept_workloads(site: Site) -> Store[Kept]:

@@ -83,5 +83,5 @@ def _key(site: Site, name: str) -> str:
     """Identify a target as seen from this machine. A home folder may be shared, where locks are not."""
     target = site.targets[name]
     fields = ("project", "location", "zone", "name", "namespace", "jobset", "instance")
-    place = [storage.home()] if target.kind == "local" else [getattr(target, each, None) for each in fields]
+    place = [storage.home()] if target.is_local else [getattr(target, each, None) for each in fields]
     return fingerprint(socket.gethostname(), site.name, name, target.kind, *place)

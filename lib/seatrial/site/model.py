@@ -14,15 +14,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from seatrial import storage
 from seatrial.backends.base import Backend
+from seatrial.backends.local.backend import Local
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
-from seatrial.site.backends import backend_for
 from seatrial.spec.base import Duration
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.masking import MIN_SECRET_LENGTH
 from seatrial.spec.rules import Rule
 from seatrial.spec.stores import SqliteHistory, Store, dataset_name
-from seatrial.spec.targets import Local, Target
+from seatrial.spec.target import AnyTarget, Target
 from seatrial.spec.test import Test
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def is_block(ref: str | None) -> bool:
 
 
 @contextmanager
-def loading_block(kind: str, name: str, field: str) -> Iterator[None]:
+def _loading_block(kind: str, name: str, field: str) -> Iterator[None]:
     """Explain a block that does not load. What may be a secret, typed in place of a name, is never repeated."""
     if not re.fullmatch(r"[a-z0-9-]+", name):
         fix = f"put the value in a {kind} block, and give that block's name"
@@ -86,7 +86,7 @@ class Site(BaseModel):
     output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
     output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
     history: Store = SqliteHistory()
-    targets: dict[str, Target] = Field(default={"local": Local()})
+    targets: dict[str, AnyTarget] = Field(default={"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
     notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
     gcp_credentials: str | None = None
@@ -106,8 +106,12 @@ class Site(BaseModel):
     @property
     def names_blocks(self) -> bool:
         """Whether the site refers to other blocks, and so needs a Prefect server."""
-        credentials = [target.credentials for target in self.targets.values() if target.kind == "gke"]
-        return any([self.secrets, self.notify, self.gcp_credentials, *credentials])
+        return bool(self.secrets or self.notify) or self.connects_by_blocks
+
+    @property
+    def connects_by_blocks(self) -> bool:
+        """Whether even reading its results or listing its workloads takes a block."""
+        return bool(self.gcp_credentials) or any(target.names_blocks for target in self.targets.values())
 
     def secrets_for(self, test: Test) -> tuple[str, ...]:
         """Return the names of a test's secrets, and of those that its target needs."""
@@ -115,8 +119,7 @@ class Site(BaseModel):
 
     def backend(self, target: str | Target) -> Backend:
         """Return a new backend for a target or a target's name. It connects on first use."""
-        target = self.targets[target] if isinstance(target, str) else target
-        return backend_for(self.name, target, self.google, self.load_secret)
+        return (self.targets[target] if isinstance(target, str) else target).backend(self)
 
     def google(self) -> "Google":
         from seatrial.backends.google import Google
@@ -147,7 +150,7 @@ class Site(BaseModel):
             if self.gcp_credentials:
                 from prefect_gcp import GcpCredentials
 
-                with loading_block("GcpCredentials", self.gcp_credentials, "the site's gcp_credentials"):
+                with _loading_block("GcpCredentials", self.gcp_credentials, "the site's gcp_credentials"):
                     block = GcpCredentials.load(self.gcp_credentials, _sync=True)
                 if block.service_account_info or block.service_account_file:
                     return cast(
@@ -174,6 +177,11 @@ class Site(BaseModel):
 
         return Datasets(store, history.dataset, dataset, f"{self.output_root}records/datasets/{self.name}/")
 
+    async def load_block(self, kind: Any, name: str, field: str) -> Any:
+        """Load a block of this class. An error says which field names it."""
+        with _loading_block(kind.__name__, name, field):
+            return await kind.aload(name)
+
     async def load_notifier(self, name: str) -> "NotificationBlock":
         """Load a notification block. An error never quotes the block, whose address is a secret."""
         from prefect.blocks.abstract import NotificationBlock
@@ -194,11 +202,9 @@ class Site(BaseModel):
         value: object
         if name in self.secrets:
             try:
-                with loading_block("Secret", self.secrets[name], "the site's secrets"):
-                    secret: Secret[str] = await Secret.aload(self.secrets[name])
+                value = (await self.load_block(Secret, self.secrets[name], "the site's secrets")).get()
             except InfraError as error:
                 raise BadInput(f"secret {name} is missing: {error}") from None
-            value = secret.get()
         else:
             value = os.environ.get(name)
             if not value:

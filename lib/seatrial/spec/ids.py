@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `pick` serves commands that must start quickly
-    from seatrial.spec.targets import Target
+    from seatrial.spec.target import Target
     from seatrial.spec.test import Test
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from seatrial.spec.names import distinct_slug, fingerprint, workload_name
 from seatrial.spec.sources import Source
-from seatrial.spec.targets import Target
+from seatrial.spec.target import AnyTarget
 from seatrial.spec.test import Test
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(date|run_name|output|needs|run_id|shared)\}")
@@ -29,7 +29,7 @@ class Workload(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     test: Test
-    target: Target
+    target: AnyTarget
     site: str
     suite: str
     run_id: str  # of the run's record: the flow run's own id, unless another flow called that

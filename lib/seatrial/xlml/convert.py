@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from seatrial.backends.gke.target import GkeCluster
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.metrics.sources import JsonLines, TensorBoard
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import GkeOptions, VmOptions
 from seatrial.spec.sources import Source
-from seatrial.spec.targets import GkeCluster, Target
+from seatrial.spec.target import Target
 from seatrial.spec.test import Test
-from seatrial.spec.vms import GpuVms, TpuVms
 from seatrial.spec.xlml import gpu_name, job_script
 from seatrial.xlml import scripts
 from seatrial.xlml.child.marks import MARK, mark, parse

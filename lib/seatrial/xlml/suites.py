@@ -8,7 +8,7 @@ from statistics import mode
 from seatrial.plan import validation
 from seatrial.site.model import Site
 from seatrial.spec.names import slug
-from seatrial.spec.targets import Target
+from seatrial.spec.target import Target
 from seatrial.spec.test import Test
 from seatrial.xlml import steps
 from seatrial.xlml.child.marks import in_words, mark
@@ -129,7 +129,7 @@ class Import:
     def _name(self, target: Target) -> str:
         """Return a target's name, which follows from its settings as far as it can."""
         fields = target.model_dump(exclude_defaults=True)
-        keys = ("name", "namespace") if target.kind == "gke" else ("instance", "project", "zone", "billing")
+        keys = ("name", "namespace") if "name" in fields else ("instance", "project", "zone", "billing")
         stem = slug("-".join([target.kind[:3], *(fields[key] for key in keys if key in fields)]), 80)
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(self.targets) + 3)))
         return next(name for name in names if self.targets.setdefault(name, target) == target)

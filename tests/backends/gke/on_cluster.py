@@ -7,13 +7,13 @@ from datetime import timedelta
 import pytest
 
 from seatrial.backends.gke import api, completion, monitor, pending, ticker, watch
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.engine.timeouts import Timeouts
 from seatrial.judge.verdict import decide
 from seatrial.retry import Backoff
 from seatrial.site.block import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Started
-from seatrial.spec.targets import GkeCluster
 from tests.backends import contract
 from tests.backends.contract import BackendFixtures, only, until
 

@@ -11,12 +11,12 @@ from seatrial import GkeOptions
 from seatrial.backends.gke import access, api
 from seatrial.backends.google import Google
 from seatrial.retry import Backoff
-from seatrial.site.backends import backend_for
 from seatrial.site.block import Site
 from seatrial.spec.errors import InfraError
 from tests.backends.contract import codes, follow
 from tests.backends.gke.on_cluster import OnCluster, target_on
 from tests.backends.gke.test_custom import CLAIM, config_map
+from tests.helpers import backend_for
 from tests.standins.gke_api import GkeApi
 from tests.standins.google_auth import TokenServer
 
@@ -124,7 +124,7 @@ async def test_the_gke_api_and_a_token_that_is_refreshed(cluster, account, by_na
             monkeypatch.setenv("SSL_CERT_FILE", str(cluster.ca_file))
             gke.dns["allowExternalTraffic"], gke.endpoint = True, None
         google = Google(tokens.credentials, {access.GKE_API: gke.url, gke.dns["endpoint"]: cluster.proxy.url})
-        backend = backend_for("sample", target_on(cluster, in_cluster=False), lambda: google, None)
+        backend = backend_for("sample", target_on(cluster, in_cluster=False), lambda: google)
         await backend.owned()
         tokens.lifetime = 60  # google-auth takes that for expired
         cluster.proxy.answer(401)

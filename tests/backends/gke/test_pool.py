@@ -7,12 +7,12 @@ import pytest
 from seatrial.backends import google
 from seatrial.backends.gke import pool
 from seatrial.backends.gke.access import GKE_API
+from seatrial.backends.gke.target import NodePool
 from seatrial.retry import Backoff
-from seatrial.site.backends import backend_for
 from seatrial.spec.errors import InfraError
-from seatrial.spec.targets import NodePool
 from tests.backends.contract import codes, follow, until
 from tests.backends.gke.on_cluster import IMAGE, OnCluster
+from tests.helpers import backend_for
 from tests.standins.gke_api import GkeApi
 from tests.standins.google_auth import TokenServer
 
@@ -41,7 +41,7 @@ class TestPool(OnCluster):
     @pytest.fixture
     def make_backend(self, gke, target):
         return lambda site: backend_for(
-            site, target, lambda: google.Google(gke.tokens.credentials, {GKE_API: gke.url}), None
+            site, target, lambda: google.Google(gke.tokens.credentials, {GKE_API: gke.url})
         )
 
     async def test_it_is_up_until_the_last_workload_of_any_process_goes(self, gke, backend, connect, start):

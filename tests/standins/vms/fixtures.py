@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from seatrial.backends.google import Google
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.spec.options import VmOptions
-from seatrial.spec.vms import GpuVms, TpuVms
 from tests.programs import program
 from tests.standins.google_auth import TokenServer
 from tests.standins.vms.compute_api import ComputeApi
@@ -65,12 +65,9 @@ class Vms:
         return GpuVms(project="sample", ssh_port=self.ssh_port, **defaults | fields)
 
     def backend(self, site, target):
-        from seatrial.site.backends import backend_for
-        from seatrial.site.block import Site
+        from tests.helpers import backend_for
 
-        return backend_for(
-            site, target, lambda: Google(self.tokens.credentials, self.endpoints), Site(name=site).load_secret
-        )
+        return backend_for(site, target, lambda: Google(self.tokens.credentials, self.endpoints))
 
     def workers_of(self, name):
         return [worker for worker in self.workers if name in (worker.name, worker.name.rpartition("-")[0])]

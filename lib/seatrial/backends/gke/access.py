@@ -13,9 +13,9 @@ from typing import Any
 
 import httpx
 
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.backends.google import Google
 from seatrial.spec.errors import InfraError
-from seatrial.spec.targets import GkeCluster
 
 GKE_API = "container.googleapis.com"
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

@@ -22,13 +22,13 @@ from seatrial.backends.gke.manifests import labels, workdir
 from seatrial.backends.gke.manifests.shape import Shape
 from seatrial.backends.gke.monitor import Monitor
 from seatrial.backends.gke.pool import Pool
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.backends.gke.watch import Watch
 from seatrial.backends.google import Google
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 from seatrial.spec.events import Event
 from seatrial.spec.names import slug
-from seatrial.spec.targets import GkeCluster
 from seatrial.spec.workload import Workload
 
 

@@ -10,9 +10,9 @@ from seatrial.backends.gke.access import GKE_API, cluster_path
 from seatrial.backends.gke.api import GRANT, GROUPS, Json, Kube, status_of
 from seatrial.backends.gke.cache import conditions, describe
 from seatrial.backends.gke.pending import PRIORITY_CLASSES, priority_classes
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.backends.google import Google
 from seatrial.spec.errors import InfraError
-from seatrial.spec.targets import GkeCluster
 from seatrial.spec.workload import Workload
 
 _OWNER_VERBS = ("create", "get", "list", "watch", "patch", "delete")

@@ -11,9 +11,9 @@ from seatrial.backends.gke.cache import ObjectCache, condition, parse_time
 from seatrial.backends.gke.hosts import HostGroup
 from seatrial.backends.gke.manifests import labels
 from seatrial.backends.gke.root_cause import Host
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.retry import with_retries
 from seatrial.spec.errors import is_retryable
-from seatrial.spec.targets import GkeCluster
 from seatrial.spec.workload import Workload
 
 _MARK = labels.SCRIPT_ENDED.encode()

@@ -14,11 +14,11 @@ from contextlib import asynccontextmanager, suppress
 
 from seatrial.backends.gke.access import GKE_API, cluster_path
 from seatrial.backends.gke.api import Json
+from seatrial.backends.gke.target import GkeCluster, NodePool
 from seatrial.backends.gke.watch import stop
 from seatrial.backends.google import Google, GoogleError
 from seatrial.retry import Backoff, Pauses, poll
 from seatrial.spec.errors import InfraError
-from seatrial.spec.targets import GkeCluster, NodePool
 
 BUSY, OPERATION = Backoff(first=5, factor=1), Backoff(first=0.1, longest=5, factor=1.25)
 OPERATION_SECONDS = 30 * 60.0

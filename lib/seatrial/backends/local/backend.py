@@ -12,9 +12,10 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from seatrial import storage
-from seatrial.backends.base import Finding, Request, Resource, check_host
+from seatrial.backends.base import Backend, Finding, Request, Resource, check_host
 from seatrial.backends.local.folder import MARK, Folder
 from seatrial.backends.local.monitor import Monitor
 from seatrial.retry import Backoff, Pauses
@@ -22,8 +23,12 @@ from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event
 from seatrial.spec.names import distinct_slug
 from seatrial.spec.options import RESTART_CODES, GkeOptions
+from seatrial.spec.target import Target
 from seatrial.spec.workload import Workload
 from seatrial.storage.disk import FULL, DiskFull, disk_full, is_disk_full
+
+if TYPE_CHECKING:
+    from seatrial.site.model import Site
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # Far more than either takes, unless a supervisor is frozen.
@@ -31,7 +36,17 @@ START_SECONDS, DELETE_SECONDS = 120, 30
 POLL = Backoff(first=0.003, longest=0.2, factor=1.1)
 
 
-class LocalBackend:
+class Local(Target):
+    """Processes on the machine that runs the flow. An image and an accelerator are only labels here."""
+
+    kind: Literal["local"] = "local"
+    is_local: ClassVar[bool] = True
+
+    def backend(self, site: "Site") -> Backend:
+        return LocalBackend(site.name, storage.home() / "local")
+
+
+class LocalBackend(Backend):
     def __init__(self, site: str, state_dir: Path) -> None:
         self._root = state_dir.resolve() / distinct_slug(site)
 
@@ -147,12 +162,6 @@ class LocalBackend:
         return [
             Finding("bash") if shutil.which("bash") else Finding("bash", "it is not on PATH", "install it")
         ]
-
-    async def release_idle(self, dry_run: bool = False) -> list[str]:
-        return []
-
-    async def close(self) -> None:
-        pass
 
     def _label(self, workload: Workload, folder: Folder) -> None:
         folder.create()

@@ -13,11 +13,11 @@ from seatrial.backends.vms.job import Job
 from seatrial.backends.vms.monitor import Monitor
 from seatrial.backends.vms.provider import NotReady, Provider, Queued
 from seatrial.backends.vms.ssh import LoadSecret, Login
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.tpu import Tpus
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.events import Event
 from seatrial.spec.names import slug
-from seatrial.spec.vms import GpuVms, TpuVms
 from seatrial.spec.workload import Workload
 
 

@@ -7,8 +7,8 @@ from seatrial.backends.base import Finding, finding_for
 from seatrial.backends.google import Google
 from seatrial.backends.vms.api import Api
 from seatrial.backends.vms.provider import OS_LOGIN_FIX
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import GpuVms, TpuVms
 
 _POLICIES = "cloudresourcemanager.googleapis.com"
 

@@ -6,8 +6,8 @@ from seatrial.backends.google import Google, GoogleError
 from seatrial.backends.vms.api import Api
 from seatrial.backends.vms.provider import ApiPauses, Json, lost, machine_of, resource_in, with_key
 from seatrial.backends.vms.ssh import Login, Machine
+from seatrial.backends.vms.target import GpuVms
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import GpuVms
 
 ROLE = "roles/compute.instanceAdmin.v1"
 EDIT_SECONDS = 120

@@ -22,9 +22,9 @@ from seatrial.backends.vms.provider import (
     with_key,
 )
 from seatrial.backends.vms.ssh import Login, Machine, Shell, Unreachable
+from seatrial.backends.vms.target import GpuVms
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import GpuVms
 from seatrial.spec.workload import Workload
 
 CLEAN_SECONDS = 120.0

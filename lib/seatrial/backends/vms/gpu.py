@@ -18,9 +18,9 @@ from seatrial.backends.vms.provider import (
     resource_in,
 )
 from seatrial.backends.vms.ssh import Login, Machine
+from seatrial.backends.vms.target import GpuVms
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import GpuVms
 from seatrial.spec.workload import Workload
 
 DISK_GB = 100

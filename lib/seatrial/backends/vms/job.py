@@ -11,10 +11,10 @@ from seatrial.backends.vms import worker
 from seatrial.backends.vms.collect import collect
 from seatrial.backends.vms.provider import ApiPauses, NotReady, Provider, Queued, Refused
 from seatrial.backends.vms.ssh import Login, Unreachable
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.worker import Worker
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import GpuVms, TpuVms
 from seatrial.spec.workload import Workload
 
 LOGIN_SECONDS, DRIVER_SECONDS = 600.0, 1200.0

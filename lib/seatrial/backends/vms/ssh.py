@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.vms import GpuVms, TpuVms
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "DSA is deprecated")

@@ -23,9 +23,9 @@ from seatrial.backends.vms.provider import (
     with_key,
 )
 from seatrial.backends.vms.ssh import Login, Machine
+from seatrial.backends.vms.target import TpuVms
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
-from seatrial.spec.vms import TpuVms
 from seatrial.spec.workload import Workload
 
 # So that `queue_timeout`, whose result names the reason for the wait, passes first.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from seatrial.backends.gke.manifests import labels
+from seatrial.backends.gke.target import GkeCluster
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import GkeOptions
-from seatrial.spec.targets import GkeCluster
 from seatrial.spec.workload import Workload
 
 SLICE_JOB = "slice-job"

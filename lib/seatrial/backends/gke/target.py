@@ -1,31 +1,29 @@
-"""Places where tests run."""
+"""A GKE cluster as a target. What reaches the cluster is imported when it is first needed."""
 
+import asyncio
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from importlib import import_module
+from shlex import join
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.base import Listed, Spec
-from seatrial.spec.base_target import BaseTarget
 from seatrial.spec.kubernetes import container_problems
 from seatrial.spec.options import GkeOptions, GoogleName, KubernetesName
+from seatrial.spec.target import Target
 from seatrial.spec.test import Test
-from seatrial.spec.vms import GpuVms, TpuVms
+
+if TYPE_CHECKING:
+    from seatrial.backends.base import Backend
+    from seatrial.backends.gke.access import Access
+    from seatrial.backends.google import Google
+    from seatrial.site.model import Site
 
 # GKE's largest cluster. Up to here, the indexes in a pod's name also fit its 63 characters.
 MAX_NODES = 65_000
-
-
-class Local(BaseTarget):
-    """Processes on the machine that runs the flow. An image and an accelerator are only labels here."""
-
-    kind: Literal["local"] = "local"
-
-    def problems(self, test: Test) -> Iterator[str]:
-        """Yield nothing, since any test can run here."""
-        yield from ()
 
 
 class NodePool(Spec):
@@ -35,7 +33,7 @@ class NodePool(Spec):
     size: int = Field(ge=1, le=MAX_NODES)
 
 
-class GkeCluster(BaseTarget):
+class GkeCluster(Target):
     """A GKE cluster, by default as xpk makes it. See docs/gke.md for each field."""
 
     kind: Literal["gke"] = "gke"
@@ -57,6 +55,9 @@ class GkeCluster(BaseTarget):
     node_pool: NodePool | None = None
     options: GkeOptions = GkeOptions()
 
+    # Each test's workdir is stored in the cluster's own database, which holds a few gigabytes.
+    workdir_limit: ClassVar[int | None] = 500 << 20
+
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
         if self.credentials and self.in_cluster:
@@ -64,6 +65,59 @@ class GkeCluster(BaseTarget):
         if (self.billing == "reserved") != bool(self.reservation):
             raise ValueError('billing="reserved" and reservation=… go together; give both or neither')
         return self
+
+    def backend(self, site: "Site") -> "Backend":
+        from seatrial.backends.gke.backend import GkeBackend
+
+        google = site.google()
+        return GkeBackend(site.name, self, lambda: self._access(site, google), google)
+
+    async def _access(self, site: "Site", google: "Google") -> "Access":
+        from seatrial.backends.gke import access
+
+        if self.in_cluster:
+            return await access.from_inside()
+        if not self.credentials:
+            return await access.through_gke(self, google)
+        blocks = await asyncio.to_thread(import_module, "prefect_kubernetes.credentials")
+        block = await site.load_block(
+            blocks.KubernetesCredentials, self.credentials, "the target's credentials"
+        )
+        if not block.cluster_config:
+            return await access.from_inside()
+        return await access.from_kubeconfig(block.cluster_config.config, block.cluster_config.context_name)
+
+    @property
+    def pulls_images(self) -> bool:
+        return True
+
+    @property
+    def names_blocks(self) -> bool:
+        return bool(self.credentials)
+
+    def grants(self) -> Iterator[str]:
+        from seatrial.backends.google import on_project
+
+        user = '"$ACCOUNT"'
+        if self.in_cluster:
+            user = '"system:serviceaccount:$NAMESPACE:seatrial-flow"'
+        elif self.credentials:
+            user = '"${KUBE_USER:?set it to the user in the KubernetesCredentials block}"'
+        else:
+            yield on_project(self.project, "roles/container.clusterViewer")
+        if self.node_pool:
+            yield on_project(self.project, "roles/container.clusterAdmin")
+        where = join([self.name, "--location", self.location, "--project", self.project])
+        yield f"gcloud container clusters get-credentials {where}"
+        context = f"gke_{self.project}_{self.location}_{self.name}"
+        kubectl = join(["kubectl", "--context", context, "--namespace", self.namespace])
+        yield f"{kubectl} apply --filename deployments/rbac/target.yaml"
+        for kind, role in (("role", "seatrial-workloads"), ("clusterrole", "seatrial-cluster-reader")):
+            # `auth reconcile` adds the user to a binding that exists, and keeps the others.
+            binding = (
+                f"create {kind}binding {role} --{kind} {role} --user {user} --dry-run=client --output yaml"
+            )
+            yield f"{kubectl} {binding} |\n  {kubectl} auth reconcile --filename -"
 
     def id_for(self, test: Test) -> str:
         return super().id_for(test) if self.jobset else test.id_by_gpu_type
@@ -155,6 +209,3 @@ def _plain_job_problems(test: Test, hardware: Accelerator, options: GkeOptions) 
     }
     for what in filter(wanted.get, wanted):
         yield f"{what} needs JobSet, and the target has jobset=False; choose another target, or go without"
-
-
-Target = Annotated[Local | GkeCluster | TpuVms | GpuVms, Field(discriminator="kind")]

@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from shlex import quote
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from seatrial.spec.base_target import BaseTarget
 from seatrial.spec.options import GoogleName, VmOptions, shaped
+from seatrial.spec.target import Target
 from seatrial.spec.test import Test, Variable
+
+if TYPE_CHECKING:
+    from seatrial.backends.base import Backend
+    from seatrial.site.model import Site
 
 _NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
 _PROJECT = r"(https://www\.googleapis\.com/compute/v1/)?projects/[a-z][a-z0-9.:-]{0,99}/"
@@ -43,7 +48,7 @@ User = Annotated[str, shaped(r"[a-z_][a-z0-9_.-]{0,31}", "use up to 32 small let
 _OF_A_NEW_VM = ("machine_type", "boot_image", "disk_gb", "local_ssds", "install_driver")
 
 
-class _Vms(BaseTarget):
+class _Vms(Target):
     project: GoogleName
     zone: Zone
     billing: Literal["on_demand", "reserved", "spot", "flex_start"] = "on_demand"
@@ -58,6 +63,38 @@ class _Vms(BaseTarget):
     # The secret that holds a key of ssh_user's. Left out when unset, so that stored fingerprints still match.
     os_login_key: Variable | None = Field(default=None, exclude_if=lambda value: value is None)
     options: VmOptions = VmOptions()
+
+    _roles: ClassVar[tuple[str, ...]] = ("roles/compute.instanceAdmin.v1",)
+    _agent_role: ClassVar[str | None] = None  # what Google's own agent needs in a shared network's project
+
+    def backend(self, site: "Site") -> "Backend":
+        from seatrial.backends.vms.backend import VmBackend
+
+        return VmBackend(site.name, cast("TpuVms | GpuVms", self), site.google(), site.load_secret)
+
+    def grants(self) -> Iterator[str]:
+        from seatrial.backends.google import MEMBER, on_project
+
+        yield from (on_project(self.project, role) for role in self._roles)
+        number = f"$(gcloud projects describe {quote(self.project)} --format 'value(projectNumber)')"
+        account = self.service_account or f'"{number}-compute@developer.gserviceaccount.com"'
+        grant, act_as = (
+            f"gcloud iam service-accounts add-iam-policy-binding {account}",
+            "roles/iam.serviceAccountUser",
+        )
+        yield f"{grant} {MEMBER} --role {act_as}"
+        for network in (self.network, self.subnetwork or ""):
+            if (host := re.search(r"projects/([^/]+)/", network)) and host[1] != self.project:
+                yield on_project(host[1], "roles/compute.networkUser")
+                if self._agent_role:
+                    agent = f'--member "serviceAccount:service-{number}@gcp-sa-tpu.iam.gserviceaccount.com"'
+                    yield on_project(host[1], self._agent_role, agent)
+        if self.os_login_key:
+            login = (
+                '--member "${OS_LOGIN_MEMBER:?set it to serviceAccount:E-MAIL or user:E-MAIL, of ssh_user}"'
+            )
+            yield on_project(self.project, "roles/compute.osAdminLogin", login)
+            yield f"{grant} {login} --role {act_as}"
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -98,6 +135,9 @@ class TpuVms(_Vms):
     """Cloud TPU VMs in one zone, asked for as queued resources. See docs/vms.md for each field."""
 
     kind: Literal["tpu_vms"] = "tpu_vms"
+
+    _roles = ("roles/tpu.admin", "roles/compute.viewer")  # the second is for doctor's look at OS Login
+    _agent_role = "roles/tpu.xpnAgent"
 
     def problems(self, test: Test) -> Iterator[str]:
         """Yield each reason why the test cannot run here, with its fix."""

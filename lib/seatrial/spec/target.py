@@ -1,0 +1,67 @@
+"""The base of the places where tests run. Each of Seatrial's own is beside its backend."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
+
+from seatrial.spec.base import Spec
+from seatrial.spec.registry import Registry
+from seatrial.spec.test import Test
+
+if TYPE_CHECKING:
+    from seatrial.backends.base import Backend
+    from seatrial.site.model import Site
+
+
+class Target(Spec):
+    """A place where tests run. A subclass has a `kind`, under which an entry point names it, and `backend`.
+
+    Its fields are stored in the site's block and in records, so they name secrets and hold none.
+    """
+
+    if TYPE_CHECKING:  # not a field here, since stored fingerprints go by the order of a subclass's fields
+        kind: str
+    # What all of the site's tests may hold here at once, in chips or GPUs, and otherwise in hosts.
+    capacity: int | None = Field(default=None, ge=1)
+
+    is_local: ClassVar[bool] = False  # whether only the flow's own machine can see its workloads
+    workdir_limit: ClassVar[int | None] = None  # the bytes that it can store for all of a run's workdirs
+
+    def backend(self, site: "Site") -> "Backend":
+        """Return a new backend, which connects on first use. It labels what it creates with the site's name."""
+        raise NotImplementedError
+
+    def problems(self, test: Test) -> Iterator[str]:
+        """Yield each reason why the test cannot run here, with its fix."""
+        yield from ()
+
+    def notes(self, test: Test) -> Iterator[str]:
+        """Yield what `plan` should say about a test that can run here."""
+        yield from ()
+
+    def grants(self) -> Iterator[str]:
+        """Yield the shell commands that give the flows' account, $ACCOUNT, what it needs here."""
+        yield from ()
+
+    @property
+    def pulls_images(self) -> bool:
+        """Whether a test runs in its image, whose tag is then waited for and pinned to a digest."""
+        return False
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """Return the names of the secrets that the flow needs to reach this target."""
+        return ()
+
+    @property
+    def names_blocks(self) -> bool:
+        """Whether its backend loads a block of its own, and so needs a Prefect server."""
+        return False
+
+    def id_for(self, test: Test) -> str:
+        """Return the id that a test has on this target."""
+        return test.id
+
+
+AnyTarget = Annotated[Target, Registry("target")]
