@@ -1,3 +1,6 @@
+from .backends.base import Backend as Backend
+from .backends.base import Finding as Finding
+from .backends.base import Resource as Resource
 from .backends.gke.target import GkeCluster as GkeCluster
 from .backends.gke.target import NodePool as NodePool
 from .backends.local.backend import Local as Local
@@ -24,6 +27,13 @@ from .metrics.sources import LogPattern as LogPattern
 from .metrics.sources import TensorBoard as TensorBoard
 from .site.block import Site as Site
 from .spec.errors import BadInput as BadInput
+from .spec.errors import InfraError as InfraError
+from .spec.events import HostExit as HostExit
+from .spec.events import Interrupted as Interrupted
+from .spec.events import Output as Output
+from .spec.events import Started as Started
+from .spec.events import Tick as Tick
+from .spec.events import Waiting as Waiting
 from .spec.options import GkeOptions as GkeOptions
 from .spec.options import VmOptions as VmOptions
 from .spec.result import Result as Result
@@ -32,7 +42,9 @@ from .spec.rules import Rule as Rule
 from .spec.series import Evidence as Evidence
 from .spec.stores import BigQueryHistory as BigQueryHistory
 from .spec.stores import SqliteHistory as SqliteHistory
+from .spec.target import Target as Target
 from .spec.test import Test as Test
+from .spec.workload import Workload as Workload
 from .tasks import cleanup as cleanup
 from .tasks import interrupt as interrupt
 from .tasks import provision as provision

@@ -1,6 +1,6 @@
 """The uses of Prefect's internals. tests/orchestration/test_compat.py names the one that an upgrade breaks.
 
-One more is in site/block.py, which cannot import from here: it passes `_sync=True` to `Block.load`.
+One more is in site/model.py, which cannot import from here: it passes `_sync=True` to `Block.load`.
 """
 
 import os

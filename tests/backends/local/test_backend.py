@@ -60,9 +60,6 @@ class TestLocal(BackendContract, RestartContract):
     def make_backend(self, state):
         return lambda site: LocalBackend(site, state)
 
-    def fields_for(self, hosts):
-        return {"replicas": hosts}
-
     @pytest.mark.parametrize("hours", [2, -2])
     async def test_a_step_of_the_wall_clock_runs_out_no_timeout(
         self, backend, start, gate, state, tmp_path, monkeypatch, hours
