@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 from pydantic import BaseModel
 
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.events import Event
+from seatrial.spec.events import Event, Output
 from seatrial.spec.workload import Workload
 
 Request = dict[str, Any]
@@ -103,6 +103,13 @@ class Backend(Protocol):
         """Hold the hardware of a workload that has `keep`, and have the provider end it then, if it can.
 
         Return the command that opens a shell on each host, or none if no host is left.
+        """
+
+    @abstractmethod
+    def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
+        """Begin to delete a workload that may be running, and yield the rest of its logs as its scripts end.
+
+        They get SIGTERM, and a moment for their traps. `delete` follows, at the latest after some seconds.
         """
 
     @abstractmethod

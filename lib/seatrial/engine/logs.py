@@ -1,20 +1,26 @@
 """Store each host's whole log, masked, with no byte lost or doubled when another process takes over."""
 
+import asyncio
 import json
-from contextlib import suppress
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
 from seatrial import clock, storage
+from seatrial.backends.base import Backend
 from seatrial.engine.prelude import Reports
 from seatrial.records.logs import format_1_folder, log_folder, log_url, logs_among, masks_url
 from seatrial.spec.events import Output
 from seatrial.spec.masking import Masker
+from seatrial.spec.workload import Workload
 from seatrial.storage import parts
 
 FLUSH_BYTES = 4 << 20
 # Past this much that storage would not take, a log is cut short, so that memory stays bounded.
 MAX_UNSTORED_BYTES = 64 << 20
 CHECKPOINT_SECONDS = 2  # Cloud Storage takes one write a second to an object
+STOP_SECONDS = 10  # for which the logs of a workload that is being deleted are still read
 
 
 @dataclass
@@ -45,7 +51,7 @@ class _Log:
 
 
 class LogWriter:
-    """Buffers and stores the logs of one attempt. All methods but `add` block."""
+    """Buffers and stores the logs of one attempt. Its plain methods block, except `add`."""
 
     def __init__(self, output: str, checkpoint: str, masker: Masker) -> None:
         self._output, self._folder = output, log_folder(output)
@@ -57,6 +63,8 @@ class LogWriter:
         self._next_checkpoint = 0.0
         self._added = 0
         self._failed = False
+        self._storing = threading.Lock()  # a follower that was cancelled may still be flushing
+        self.cursors: dict[str, str] = {}  # of what has been added, whether or not it is stored
         self.last_output: float | None = None  # the backend's time of it, in seconds
         self.reports = Reports()
 
@@ -80,11 +88,13 @@ class LogWriter:
                     log.text.length, cursor, *masks = cursors[name]  # format 1 has no masks
                     log.masks.length = sum(masks)
                     log.resume = (log.text.length, cursor, log.masks.length)
-        return {name: log.resume[1] for name, log in self._logs.items() if log.resume}
+        self.cursors = {name: log.resume[1] for name, log in self._logs.items() if log.resume}
+        return dict(self.cursors)
 
     def add(self, output: Output) -> bytes:
         """Buffer some output, and return it masked and without the prelude's reports."""
         log = self._logs.get(output.log) or self._open(output.log)
+        self.cursors[output.log] = output.cursor
         data, unfinished = self.reports.take(output.log, log.held + output.data, self._masker.text)
         safe, held = self._masker.split(data)
         log.held = held + unfinished
@@ -120,7 +130,8 @@ class LogWriter:
         A routine flush leaves out the cursors if Cloud Storage has only just taken them.
         """
         self._flushed_at, self._added = clock.monotonic(), 0
-        self._store()
+        with self._storing:
+            self._store()
         if routine and storage.is_url(self._checkpoint) and clock.monotonic() < self._next_checkpoint:
             return
         saved = {
@@ -162,6 +173,30 @@ class LogWriter:
         if any(log.cut_short for log in self._logs.values()):
             return f"the logs in {self._folder} are cut short: storage was failing for too long"
         return None
+
+    async def read_to_end(
+        self, backend: Backend, workload: Workload, delete: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Stop a workload, delete it, and only then store what it printed last, since storage may be slow."""
+        outputs: list[Output] = []
+        room = MAX_UNSTORED_BYTES
+
+        def store() -> None:
+            with self._storing:
+                for output in outputs:
+                    self.add(output)
+                self.finish()
+
+        with suppress(Exception):  # whatever goes wrong, the delete must follow
+            async with asyncio.timeout(STOP_SECONDS), aclosing(backend.stop(workload, self.cursors)) as rest:
+                async for output in rest:
+                    outputs.append(output)
+                    if (room := room - len(output.data)) < 0:
+                        break
+        try:
+            await delete()
+        finally:
+            await asyncio.to_thread(store)
 
     @property
     def urls(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TypeVar
 
 from seatrial import clock
@@ -74,7 +75,11 @@ async def _follow(
     checkpoint = paths.log_cursors(workload.output_root, workload.run_id, workload.name)
     logs = LogWriter(workload.output, checkpoint, masker)
     cursors = await _with_storage_retries(logs.resume)
+    # While nobody follows a workload that has not ended, its delete reads the rest of the logs.
+    leave_open = partial(run.workloads.open_logs.update, {workload.name: logs})
+    run.workloads.open_logs.pop(workload.name, None)
     if until and await until.in_stored_logs(logs.urls, logs.lengths):
+        leave_open()
         return None
     last_output = datetime.fromtimestamp(logs.last_output, UTC) if logs.last_output else None
     timeouts = Timeouts(workload.test, workload.created_at, last_output)
@@ -107,6 +112,7 @@ async def _follow(
                     break
                 if until and await until.at(event):
                     await uninterrupted(_with_storage_retries(logs.flush))
+                    leave_open()
                     return None
                 # Only on a tick, so that a replay does not stop what has long ended by itself.
                 if isinstance(event, Tick) and early.found and _is_running(timeouts.outcome()):
@@ -125,6 +131,7 @@ async def _follow(
         timeouts.observe(Interrupted(clock.now(), "network", message, retry=False))
     except BaseException:
         # Not awaited, so that the delete is not held up. The next follower and the interpreter wait for it.
+        leave_open()
         following.callback(logs.flush)
         asyncio.get_running_loop().run_in_executor(None, following.pop_all().close)
         raise
@@ -136,6 +143,8 @@ async def _follow(
             trouble = await asyncio.to_thread(logs.finish)
     await asyncio.to_thread(packages.save, workload, logs.reports.packages)
     run.warnings.pending[workload.test.id] += logs.reports.warnings
+    if stopped or timeouts.has_timed_out:
+        leave_open()
     ended = {"logs": logs.urls, "log_trouble": trouble, "scripts": logs.reports.scripts}
     return timeouts.outcome().model_copy(update=ended | stopped)
 

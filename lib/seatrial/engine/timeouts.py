@@ -25,6 +25,11 @@ class Timeouts:
         """Say whether a timeout has passed or the workload was interrupted."""
         return bool(self._expired or self._interrupted)
 
+    @property
+    def has_timed_out(self) -> bool:
+        """Say whether a timeout has passed while its hosts were running."""
+        return bool(self._expired and self._started)
+
     def observe(self, event: Event) -> None:
         match event:
             case Waiting():

@@ -9,6 +9,7 @@ from datetime import datetime
 
 from seatrial import clock
 from seatrial.backends.base import Backend, Resource
+from seatrial.engine.logs import LogWriter
 from seatrial.engine.prelude import with_prelude
 from seatrial.engine.progress import Warnings
 from seatrial.orchestration.signals import uninterrupted
@@ -41,6 +42,7 @@ class Workloads:
         self._listed: dict[str, list[Resource]] = {}  # by target
         self._remembered: set[str] = set()  # the targets that the janitor has been told of
         self.followers: dict[str, object] = {}  # the one caller that follows each workload, by name
+        self.open_logs: dict[str, LogWriter] = {}  # of those that were not followed to their end, by name
         self.live: dict[str, Workload] = {}  # those that may hold hardware, by name
 
     @property
@@ -109,8 +111,10 @@ class Workloads:
             await self.backend(workload.target).delete(workload.name)
             self.live.pop(workload.name, None)
 
+        logs = self.open_logs.pop(workload.name, None)
+        deleting = logs.read_to_end(self.backend(workload.target), workload, delete) if logs else delete()
         deleted = await self._warnings.warn_on_error(
-            workload.test.id, f"delete workload {workload.name}", delete()
+            workload.test.id, f"delete workload {workload.name}", deleting
         )
         if not deleted and workload.name not in self._connections.deleting:
             again = with_retries(delete, lambda error: isinstance(error, InfraError), OUTAGE)

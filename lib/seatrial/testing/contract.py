@@ -402,6 +402,22 @@ class BackendContract(BackendFixtures):
         await sleepers.reach(0)
         assert await backend.owned() == []
 
+    async def test_stop_gives_the_rest_of_the_log_with_what_the_trap_prints(
+        self, backend, start, sleepers, gate
+    ):
+        trap = "trap 'echo saving; sleep 0.2; printf saved; exit 0' TERM"
+        workload = await start(f"{trap}\necho first\n{gate.wait}\necho unread\n{sleepers.command} &\nwait")
+        events = await follow(backend, workload, stop=printed)
+        gate.open()
+        await sleepers.reach(1)
+        async with asyncio.timeout(PATIENCE):
+            cursors = {output.log: output.cursor for output in only(Output, events)}
+            events += [output async for output in backend.stop(workload, cursors)]
+        assert printed(events).split() == [b"first", b"unread", b"saving", b"saved"]
+        await sleepers.reach(0)
+        await backend.delete(workload.name)
+        assert await backend.owned() == []
+
     async def test_a_missing_workload_is_interrupted(self, backend, describe):
         events = await follow(backend, describe("true"))
         assert only(Interrupted, events) == [events[-1]]

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import aclosing, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from seatrial.backends.gke.watch import Watch
 from seatrial.backends.google import Google
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
-from seatrial.spec.events import Event
+from seatrial.spec.events import Event, Output
 from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
 
@@ -135,6 +135,14 @@ class GkeBackend:
             raise
         await self._create(_owned_by(owner, manifests.kept_marker(workload)))
         return await keep(self._kube, ObjectCache(workload.name, self._kind, queued=False), workload, until)
+
+    async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
+        cache = ObjectCache(workload.name, self._kind, queued=False)
+        monitor = Monitor(self._kube, self._watch, cache, workload, cursors, lambda: None)
+        async with aclosing(monitor.events(deleting=self._delete(workload.name))) as events:
+            async for event in events:
+                if isinstance(event, Output):
+                    yield event
 
     async def delete(self, name: str) -> None:
         if slug(name, 63) != name:

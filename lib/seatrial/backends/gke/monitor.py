@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -51,9 +51,10 @@ class Monitor:
         self._began = self._diagnosed_at = time.monotonic()
         self._ticker = Ticker(watch, workload.test.timeout)
 
-    async def events(self) -> AsyncGenerator[Event]:
+    async def events(self, deleting: Awaitable[None] | None = None) -> AsyncGenerator[Event]:
+        """Yield the workload's events, or only the rest of its logs while `deleting` ends its pods."""
         with self._watch.subscribed(self._cache):
-            producer = asyncio.create_task(self._produce())
+            producer = asyncio.create_task(self._read_to_end(deleting) if deleting else self._produce())
             # If the queue is full, the loop below finds the producer done without this.
             producer.add_done_callback(
                 lambda _: None if self._events.full() else self._events.put_nowait(None)
@@ -91,6 +92,20 @@ class Monitor:
             else:
                 await self._report_progress()
                 await self._tick_until_change()
+
+    async def _read_to_end(self, deleting: Awaitable[None]) -> None:
+        async def read() -> None:
+            await self._cache.refresh(self._kube)
+            self._group.attempt = self._group.latest_attempt
+            self._group.update(True, self._now)
+            self._open_logs()
+            hosts = [host for host in self._group.hosts.values() if host.started_at]
+            while not all(host.ended_at or host.pod.gone for host in hosts):
+                self._cache.woken.clear()
+                await self._cache.woken.wait()
+            await self._drain(list(self._logs))
+
+        await asyncio.gather(deleting, read(), return_exceptions=True)  # `delete` follows, and reports errors
 
     async def _refresh(self, first: bool = False) -> None:
         since = time.monotonic()

@@ -20,7 +20,7 @@ from seatrial.backends.local.folder import MARK, Folder
 from seatrial.backends.local.monitor import Monitor
 from seatrial.retry import Backoff, Pauses
 from seatrial.spec.errors import InfraError
-from seatrial.spec.events import Event
+from seatrial.spec.events import Event, Output
 from seatrial.spec.names import distinct_slug
 from seatrial.spec.options import RESTART_CODES, GkeOptions
 from seatrial.spec.target import Target
@@ -123,6 +123,13 @@ class LocalBackend(Backend):
             shlex.join(["env", "-C", str(place), f"SEATRIAL_OUTPUT={workload.output}", "bash"])
             for place in places
         ]
+
+    async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
+        if await self._stop(workload.name, lambda: None):
+            monitor = Monitor(Folder(self._root / workload.name), cursors, 0)
+            for host in range(workload.test.replicas):
+                for output in monitor.output(f"host-{host}", finished=False):
+                    yield output
 
     async def delete(self, name: str) -> None:
         if name in ("", "..") or Path(name).name != name:

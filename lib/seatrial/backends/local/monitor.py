@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from seatrial.backends.local.folder import Folder, size_of
@@ -31,7 +30,7 @@ class Monitor:
         self._epoch = _wall_epoch()  # see the supervisor's `now`; an older one goes by the wall clock
         self._started = 0.0
         self._deadline = float("inf")
-        self._running: dict[str, Path] = {}  # the logs of hosts whose exit is not reported yet
+        self._running: list[str] = []  # the logs of hosts whose exit is not reported yet
         self._ending: dict[str, float] = {}
         self._killed: defaultdict[str, list[str]] = defaultdict(list)
         self._held: list[HostExit] = []  # failures, until it is known that no restart follows
@@ -80,8 +79,7 @@ class Monitor:
             match record:
                 case ["started", at, deadline, hosts]:
                     self._started, self._deadline = float(at), float(deadline)
-                    logs = [f"host-{host}" for host in range(int(hosts))]
-                    self._running = {log: self._folder.path / f"{log}.log" for log in logs}
+                    self._running = [f"host-{host}" for host in range(int(hosts))]
                     self._ending.clear()
                     yield Started(_at(self._started), int(hosts))
                 case ["ending", host]:
@@ -90,7 +88,8 @@ class Monitor:
                     self._killed[host].append(" ".join(words))
                 case ["exit", host, at, code, phase, reason]:
                     log, killed = f"host-{host}", tuple(self._killed.pop(host, ()))
-                    yield from self._output(log, self._running.pop(log), finished=True)
+                    self._running.remove(log)
+                    yield from self.output(log, finished=True)
                     reason = None if reason == "-" else reason
                     exit = HostExit(_at(float(at)), int(host), log, int(code), phase, reason, killed)
                     if self._restarts_left and (exit.code or exit.reason):
@@ -106,10 +105,11 @@ class Monitor:
                     yield from self._held
                 case ["unwritable", number]:
                     raise OSError(int(number), os.strerror(int(number)), str(self._folder.path))
-        for log, file in self._running.items():
-            yield from self._output(log, file, finished=False)
+        for log in self._running:
+            yield from self.output(log, finished=False)
 
-    def _output(self, log: str, file: Path, finished: bool) -> Iterator[Output]:
+    def output(self, log: str, finished: bool) -> Iterator[Output]:
+        file = self._folder.path / f"{log}.log"
         try:
             stat = file.stat()
         except FileNotFoundError:

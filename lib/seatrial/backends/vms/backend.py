@@ -16,7 +16,7 @@ from seatrial.backends.vms.ssh import LoadSecret, Login
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.tpu import Tpus
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.events import Event
+from seatrial.spec.events import Event, Output
 from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
 
@@ -59,6 +59,9 @@ class VmBackend:
 
     def _login(self, name: str) -> Login:
         return Login(self._target, name, self._load_secret)
+
+    def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
+        return self._job(workload).last_output(cursors, is_ours=not getattr(self._target, "instance", None))
 
     async def delete(self, name: str) -> None:
         if slug(name, 63) != name:

@@ -1,7 +1,7 @@
 """Start and stop one workload: request its hardware, log in and launch its scripts."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,11 +15,13 @@ from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.worker import Worker
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
+from seatrial.spec.events import Output
 from seatrial.spec.workload import Workload
 
 LOGIN_SECONDS, DRIVER_SECONDS = 600.0, 1200.0
 # Of the 30 s that a cancelled run has left, this much may go before the delete is sent.
 STOP_SECONDS = 10.0
+TRAP_SECONDS = 1  # from the SIGTERM of scripts that have not ended to the request that deletes their VMs
 
 
 class Job:
@@ -169,6 +171,41 @@ class Job:
             )
         )
         return True
+
+    async def last_output(self, cursors: Mapping[str, str], is_ours: bool) -> AsyncGenerator[Output]:
+        """End the scripts, and yield the rest of their logs. VMs that `is_ours` are deleted meanwhile."""
+        self.deleted = True
+        await self._cancel_start()
+        running = dict(enumerate(self.workers if self.login.has_worked and not self.is_over else ()))
+        offsets = {host: int(cursors.get(f"host-{host}", 0)) for host in running}
+
+        async def read(host: int) -> bytes:
+            with suppress(Unreachable, InfraError):
+                shell = await running.pop(host).shell()
+                await shell.request("note", "stop", "deleted")
+                status = await worker.read_status(shell)
+                unread = status.logs["host"].size - offsets[host] if "host" in status.logs else 0
+                data = await worker.read(shell, "host", offsets[host], min(unread, 1 << 18))
+                if len(data) < unread or (status.alive and not status.exit):
+                    running[host] = self.workers[host]
+                return data
+            return b""
+
+        async def delete() -> None:
+            await asyncio.sleep(TRAP_SECONDS)
+            if is_ours and not (self.options.collect or self.options.teardown):  # `stop` waits for those
+                await self._provider.delete(self.workload.name, self.login)
+
+        deleting = asyncio.create_task(delete())
+        try:
+            while hosts := list(running):
+                for host, data in zip(hosts, await asyncio.gather(*map(read, hosts)), strict=True):
+                    offsets[host] += len(data)
+                    yield Output(datetime.now(UTC), f"host-{host}", data, str(offsets[host]))
+                await asyncio.sleep(0.02)
+        finally:
+            deleting.cancel()
+            await asyncio.gather(deleting, return_exceptions=True)
 
     async def stop(self) -> None:
         """Prepare for a delete: start nothing more, and give `collect` and `teardown` a short while."""
