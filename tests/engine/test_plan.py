@@ -7,8 +7,21 @@ from uuid import uuid4
 
 import pytest
 
-from seatrial import BadInput, Local, Site, TensorBoard, Test, Threshold, suite
+from seatrial import (
+    BadInput,
+    GkeCluster,
+    GkeOptions,
+    Json,
+    Local,
+    LogPattern,
+    Site,
+    TensorBoard,
+    Test,
+    Threshold,
+    suite,
+)
 from seatrial.flows.discover import find_suites
+from seatrial.plan import validation
 from seatrial.plan.build import make_plan, prepare
 from seatrial.plan.validation import in_test
 from tests.engine.running import suite_of
@@ -197,3 +210,30 @@ def test_a_definition_that_changes_from_call_to_call_gets_a_warning():
 
     [warning] = make_plan(stamped.definition, SITE, {}).warnings
     assert warning.startswith("test 'a': its definition changes from call to call")
+
+
+MOUNTED = {"spec": {"containers": [{"volumeMounts": [{"name": "nfs", "mountPath": "/shared"}]}]}}
+
+
+@pytest.mark.parametrize(
+    ("output", "source", "patch", "is_refused"),
+    [
+        ("/shared/out", Json("result.json"), None, True),
+        ("/shared/out", Json("{shared}result.json"), None, True),
+        ("/shared-not/out", Json("{output}result.json"), MOUNTED, True),
+        ("/shared/out", Json("result.json"), MOUNTED, False),
+        ("/shared/out", Json("gs://bucket/{run_name}.json"), None, False),
+        ("/shared/out", LogPattern(r"loss (?P<loss>\S+)"), None, False),
+        ("gs://bucket/out", Json("result.json"), None, False),
+    ],
+)
+def test_files_in_an_output_that_no_pod_can_write_are_refused(output, source, patch, is_refused):
+    site = Site(name="a", output=output, targets={"c": GkeCluster(project="p1", location="l1", name="c")})
+    where = {
+        "target": "c",
+        "accelerator": "v4-8",
+        "image": "example/image",
+        "options": GkeOptions(pod_patch=patch),
+    }
+    problems = validation.in_test(Test(name="a", run="true", metrics=[source], **where), site)
+    assert ["cannot write to the local folder" in problem for problem in problems] == [True] * is_refused

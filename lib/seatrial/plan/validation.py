@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cronsim import CronSim, CronSimError
 
-from seatrial import clock
+from seatrial import clock, storage
 from seatrial.backends.registry import is_reference
 from seatrial.judge.verdict import format_duration
 from seatrial.metrics.curve_files import read_curves
@@ -81,6 +81,13 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
             yield (
                 f"it takes {test.size}, and target {test.target!r} has a capacity of {target.capacity}, "
                 "so it can never run; raise the capacity, or choose another target"
+            )
+        files = [each.path for each in test.metrics if each.path and not each.path.startswith("/")]
+        files = [path for path in files if not storage.is_url(path)]
+        if files and not (storage.is_url(site.output_root) or target.can_write(test, site.output_root)):
+            yield (
+                f"it reads {files[0]} from its output, and target {test.target!r} cannot write to the local folder "
+                f'{site.output_root}; give the site output="gs://…", or print the metrics and use LogPattern'
             )
         if target.pulls_images and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"

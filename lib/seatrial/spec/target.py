@@ -40,6 +40,10 @@ class Target(Spec):
         """Yield what `plan` should say about a test that can run here."""
         yield from ()
 
+    def can_write(self, test: Test, folder: str) -> bool:
+        """Say whether the files that a test writes in this folder of the flow's machine get there."""
+        return True
+
     def grants(self) -> Iterator[str]:
         """Yield the shell commands that give the flows' account, $ACCOUNT, what it needs here."""
         yield from ()

@@ -103,7 +103,8 @@ class Import:
                         f"xlml's step before it is not imported: {name}" for name in graph.steps_before(index)
                     ],
                 )
-                for problem in validation.in_test(test, Site(name="prod", targets={test.target: target})):
+                site = Site(name="prod", output="gs://bucket", targets={test.target: target})
+                for problem in validation.in_test(test, site):
                     raise Unportable(f"Seatrial does not accept it: {problem}")
             except Unportable as why:
                 self._leave_out(suite.file, str(why), test=id)

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import PurePosixPath
 from shlex import join
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
@@ -118,6 +119,12 @@ class GkeCluster(Target):
                 f"create {kind}binding {role} --{kind} {role} --user {user} --dry-run=client --output yaml"
             )
             yield f"{kubectl} {binding} |\n  {kubectl} auth reconcile --filename -"
+
+    def can_write(self, test: Test, folder: str) -> bool:
+        """Say whether the test's pods mount the folder, or one above it, as a shared volume is mounted."""
+        containers = (self.options_for(test).pod_patch or {}).get("spec", {}).get("containers", [])
+        mounts = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", [])]
+        return any(map(PurePosixPath(folder).is_relative_to, mounts))
 
     def id_for(self, test: Test) -> str:
         return super().id_for(test) if self.jobset else test.id_by_gpu_type
