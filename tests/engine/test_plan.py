@@ -237,3 +237,12 @@ def test_files_in_an_output_that_no_pod_can_write_are_refused(output, source, pa
     }
     problems = validation.in_test(Test(name="a", run="true", metrics=[source], **where), site)
     assert ["cannot write to the local folder" in problem for problem in problems] == [True] * is_refused
+
+
+def test_what_a_target_notes_of_its_tests_is_one_warning():
+    cluster = GkeCluster(project="p1", location="l1", name="c", service_account="tests")
+    tests = [Test(name=name, run="true", target="c", accelerator="v4-8", image="a/b") for name in "xy"]
+    plan = make_plan(
+        suite(team="a", name="s")(lambda: tests).definition, Site(name="a", targets={"c": cluster}), {}
+    )
+    assert ["and 1 more: its pods use the node's network" in warning for warning in plan.warnings] == [True]

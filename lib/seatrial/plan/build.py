@@ -80,7 +80,8 @@ class Plan:
             "keep times and random text out of it, and use {date} or {run_name}"
             for id in self.unstable[:3]
         ]
-        return [*unstable, *overruns, *merged_notes(self.tests), *of_tests]
+        notes = merged_notes(self.tests, lambda test: self.site.targets[test.target].notes(test))
+        return [*unstable, *overruns, *notes, *of_tests]
 
     @property
     def trial(self) -> bool:

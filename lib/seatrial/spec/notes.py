@@ -1,19 +1,21 @@
 """What tests have to tell whoever plans them, in few lines however many tests there are."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from seatrial.spec.test import Test
 
 MAX_ENDINGS = 60
 
 
-def merged_notes(tests: Sequence[Test]) -> Iterator[str]:
+def merged_notes(
+    tests: Sequence[Test], of_target: Callable[[Test], Iterable[str]] = lambda _: ()
+) -> Iterator[str]:
     """Return one line for all the notes that are the same up to their first colon."""
     ids: dict[str, dict[str, None]] = defaultdict(dict)
     endings: dict[str, set[str]] = defaultdict(set)
     for test in tests:
-        for note in test.notes:
+        for note in (*test.notes, *of_target(test)):
             start, _, ending = note.partition(": ")
             ids[start][test.id] = None
             endings[start].add(ending)
