@@ -24,7 +24,7 @@ MODELS = {
 
 # Each is a promise for ever: think before you add one, and remove none.
 PUBLIC = """
-    suite Test Result BadInput GkeOptions VmOptions
+    suite Test Result BadInput Check Source GkeOptions VmOptions
     provision run_workload validate_metrics cleanup provisioned run_test
     wait_for_log interrupt TestFailed Evidence LogContains
     TensorBoard JsonLines LogPattern Threshold Golden SameAs NoRegression find_changes triage Rule

@@ -26,6 +26,7 @@ from .metrics.sources import JUnit as JUnit
 from .metrics.sources import LogPattern as LogPattern
 from .metrics.sources import TensorBoard as TensorBoard
 from .site.block import Site as Site
+from .spec.checks import Check as Check
 from .spec.errors import BadInput as BadInput
 from .spec.errors import InfraError as InfraError
 from .spec.events import HostExit as HostExit
@@ -40,6 +41,7 @@ from .spec.result import Result as Result
 from .spec.result import TestFailed as TestFailed
 from .spec.rules import Rule as Rule
 from .spec.series import Evidence as Evidence
+from .spec.sources import Source as Source
 from .spec.stores import BigQueryHistory as BigQueryHistory
 from .spec.stores import SqliteHistory as SqliteHistory
 from .spec.target import Target as Target

@@ -130,7 +130,13 @@ def test_every_series_must_reach_min_step(found, fields, message):
             "Train/Loss is inf at step 10, and is never finite again",
         ),
         (series(2, nan, 1), None),
-        (series(nan, nan), None),
+        (series(nan, nan), "loss is NaN at step 0, and is never finite"),
+        (series(nan, metric="grad_norm"), "grad_norm is NaN at step 0, and is never finite"),
+        (
+            series(2, inf, inf, nan, metric="grad_norm"),
+            "grad_norm is inf at step 10, and is never finite again",
+        ),
+        (series(inf, inf, inf, 2, inf, inf, metric="grad_norm"), None),
         (series(2, NULL), None),
         (series(2, nan, metric="grad_norm"), None),
         (series(2, nan, metric="aux_loss"), None),
@@ -161,3 +167,15 @@ def test_a_limit_that_was_logged_in_32_bits_is_met():
     assert check(series(np.float32(2.7)), at_most=2.7).passed
     assert check(series(np.float32(0.9)), at_least=0.9).passed
     assert not check(series(np.nextafter(np.float32(2.7), np.float32(3))), at_most=2.7).passed
+
+
+def test_a_loss_that_falls_to_0_beside_an_overflow_has_diverged():
+    [result] = judge([], [reading(series(2, 0), series(1, nan, metric="grad_norm"))])
+    assert result.message == "grad_norm is NaN at step 10, and is never finite again"
+
+
+@pytest.mark.parametrize(
+    ("steps", "mean"), [([1, 2, 3, 2, 3], 4), ([1, 1, 2, 2, 3], 2.8), ([1, 1, 3, 2, 3], 3.25)]
+)
+def test_once_the_step_has_gone_back_the_later_value_counts(steps, mean):
+    assert check(series(1, 1, 1, 5, 6, steps=steps), at_most=9, reduce="mean").value == mean

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from seatrial import BadInput, Evidence, Golden, JsonLines, NoRegression, SameAs
-from seatrial.judge.checks import check_all
+from seatrial import BadInput, Golden, JsonLines, NoRegression, SameAs
 from seatrial.metrics.curve_files import read_curves, write_curves
 from seatrial.spec.series import Reading, Series
 from tests.metrics.reading import judge
@@ -19,8 +18,7 @@ def curve(*values, steps=None, **dimensions):
 
 def judged(tonight, reference, check=GOLDEN):
     references = {check.golden_file or check.other_test: reference}
-    evidence = Evidence(readings=[Reading(JsonLines("m"), "m", tonight)], references=references)
-    [result] = check_all([check], evidence)
+    [result] = judge([check], [Reading(JsonLines("m"), "m", tonight)], references=references)
     return result.passed, result.message
 
 
@@ -122,3 +120,12 @@ def test_a_damaged_file_is_refused(tmp_path, old, new):
     (file := tmp_path / "golden.json").write_text(FORMAT_1.replace(old, new))
     with pytest.raises(BadInput, match="not a file of curves in format 1"):
         read_curves(str(file))
+
+
+def test_a_resumed_run_is_compared_from_its_step():
+    whole, check = [curve(4, 3, 2, 1)], SameAs("whole", "loss", from_step=2)
+    assert judged([curve(2, 1, steps=[2, 3])], whole, check)[0]
+    assert not judged([curve(2, 1, steps=[2, 3])], whole, SameAs("whole", "loss"))[0]
+    assert not judged([curve(2, 9, steps=[2, 3])], whole, check)[0]
+    assert not judged([curve(1, steps=[3])], whole, check)[0]
+    assert "from step 9 on" in judged(whole, whole, Golden("loss", "g.json", from_step=9))[1]

@@ -40,6 +40,9 @@ def test_a_drop_is_suspect_and_then_fails():
         ({}, 100, [80, 100, 100] * 4, "?..?..?..F.."),
         ({}, 100, [120] * 7 + [100] * 3, ".......??F"),
         ({}, 100, [120] * 6 + [100] * 3, "........."),
+        ({"better": "lower"}, 100, [0] * 8 + [100], "FFFFFFFF."),
+        ({"better": "lower"}, 100, [10, 11, 100], "F.."),
+        ({}, 100, [1000, 999, 100], "F.."),
         ({}, 100, [math.nan, 100], "F."),
         ({}, -100, [-101, -110, -110, -110], ".??F"),
         ({}, 0, [0, -1, -1, -1], ".??F"),
@@ -181,3 +184,39 @@ def test_series_are_matched_across_nights():
 def test_bad_fields(fields, message):
     with pytest.raises(BadInput, match=message):
         NoRegression("speed", **fields)
+
+
+def test_a_lasting_loss_within_wide_noise_fails_on_its_fifth_night_and_stays_red():
+    good = [1839.6, 1818.3, 1713, 1817.4, 1786.9, 1716.3, 1656.3, 1808.8, 1666.4, 1650.6]
+    results = after(good, [1339, 1436.4, 1412.7, 1389.9, 1410.2] * 5 + [1750])
+    assert [result.passed for result in results] == [True] * 4 + [False] * 21 + [True]
+    assert "its last nights are all worse than the earlier ones" in results[4].message
+
+
+@pytest.mark.parametrize("usual", [[100, 100, 100, 83, 100, 100, 100, 100, 100, 100], [83, 100, 83, 100]])
+def test_a_metric_with_two_levels_fails_only_below_the_slower(usual):
+    steady = (usual * 10)[:40]
+    assert find_regressions([*steady, *[83, 100] * 6, *[100] * 8, 83, 83, 100], better="higher") == []
+    assert find_regressions([*steady, *[70] * 5], better="higher")[-1:] == [44]
+
+
+@pytest.mark.parametrize(
+    ("value", "state"), [(96, "passed"), (91, "suspect"), (89, "failed"), (60, "failed")]
+)
+def test_a_trial_fails_at_twice_the_limits_distance(value, state):
+    past = [night(n, [speed(100)]) for n in range(12)]
+    assert check_regression(SPEED, [speed(value)], past, trial=True).state == state
+
+
+def test_a_changed_unit_fails_until_it_is_accepted_and_then_starts_anew():
+    def timed(value, unit):
+        return [Measurement(metric="time", value=value, unit=unit)]
+
+    check, past = NoRegression("time", better="lower"), [night(n, timed(990, "ms")) for n in range(10)]
+    result = check_regression(check, timed(900, "s"), past)
+    assert (result.passed, result.message.partition(";")[0]) == (False, "time is in s, and was in ms")
+    failed = night(10, timed(900, "s"), [result])
+    past.append(AcceptedNight(**dict(failed), accepted={"time": failed.date}))
+    assert "(1 of 10 nights)" in check_regression(check, timed(900, "s"), past).message
+    unknown = [night(n, timed(990, None)) for n in range(10)]
+    assert check_regression(check, timed(990, "ms"), unknown).state == "passed"

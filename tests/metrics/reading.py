@@ -1,5 +1,5 @@
 from seatrial import Evidence
-from seatrial.judge.checks import check_all
+from seatrial.judge import checks as checking
 
 
 def read_source(source, **fields):
@@ -7,4 +7,5 @@ def read_source(source, **fields):
 
 
 def judge(checks, readings, **fields):
-    return check_all(checks, Evidence(readings=readings, **fields))
+    results = [checking.judge(check, Evidence(readings=readings, **fields)) for check in checks]
+    return results + checking.unasked_failures(results, readings)

@@ -142,6 +142,11 @@ def report(*cases, name="pytest"):
     return f'<testsuites><testsuite name="{name}" failures="0">{inside}</testsuite></testsuites>'
 
 
+def tries(*cases):
+    return re.sub(r'name="t\d"', 'name="t"', report(*cases))
+
+
+XFAIL = '<skipped type="pytest.xfail"/>'
 SKIP = '<skipped message="no TPU"/>'
 # As absltest and GoogleTest mark a case that they skipped.
 NOT_RUN = report("").replace("<testcase ", '<testcase status="notrun" result="suppressed" ')
@@ -152,7 +157,25 @@ LOOSE_CASE = '<testcase name="loose"><failure/></testcase></testsuites>'
     ("reports", "failure"),
     [
         ([report("", SKIP)], None),
-        ([report('<skipped type="pytest.xfail"/>')], None),
+        ([report("", XFAIL)], None),
+        ([report(XFAIL)], "no case passed: 1 failed as expected, and 0 were skipped"),
+        (
+            [report(XFAIL.replace("/>", ' message="[NOTRUN] a"/>'), SKIP)],
+            "no case ran: all 2 were skipped ([NOTRUN] a)",
+        ),
+        ([tries("", SKIP)], "no case ran: all 1 were skipped (no TPU)"),
+        ([tries("", "", "")], None),
+        ([tries("", "", "<failure/>")], "1 of 1 cases failed: t"),
+        ([tries("<failure/>", "")], "1 of 1 cases failed: t"),
+        (
+            [report("").replace("</testsuite>", '<testcase time="0.000"/></testsuite>')],
+            "1 of 2 cases failed: unnamed (the run ended in the middle of it)",
+        ),
+        (
+            [report("").replace('failures="0"', 'failures="2"')],
+            '1 of 2 cases failed: pytest (it says failures="2")',
+        ),
+        ([report("<failure/>").replace('failures="0"', 'failures="1"')], "1 of 1 cases failed: t0"),
         ([report("", name="a"), report(SKIP, name="b")], None),
         ([report("", '<failure message="1 != 2"/>', "<error/>")], "2 of 3 cases failed: t1 (1 != 2), t2"),
         ([report(SKIP, SKIP)], "no case ran: all 2 were skipped (no TPU)"),

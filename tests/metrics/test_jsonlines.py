@@ -42,13 +42,14 @@ def test_flat_rows_read_the_same_however_they_were_saved(read, text, encoding):
 def test_xlml_rows_keep_their_dimensions(read):
     text = """
         {"metrics": {"ms": 3}, "dimensions": {"model": "a", "batch": 8}}
-        {"metrics": {"ms": 9}, "dimensions": {"model": "b", "batch": 8}}
+        {"metrics": {"ms": 9, "mfu": 1}, "dimensions": {"model": "b", "batch": 8}}
         {"metrics": {"ms": 4, "mfu": 0.5}, "dimensions": {"batch": 8, "model": "a"}}
     """
     assert found(read(text)) == {
         "ms{batch=8,model=a}": [(0, 3), (1, 4)],
         "ms{batch=8,model=b}": [(0, 9)],
         "mfu{batch=8,model=a}": [(0, 0.5)],
+        "mfu{batch=8,model=b}": [(0, 1)],
     }
 
 
@@ -72,7 +73,9 @@ def test_a_last_value_that_is_not_finite_is_kept(read, value):
 
 
 def test_a_label_that_is_sometimes_null_is_no_metric(read):
-    assert list(found(read('{"loss": 1, "error": null}\n{"loss": 2, "error": "slow"}'))) == ["loss"]
+    assert list(
+        found(read('{"step": 1, "loss": 1, "error": null}\n{"step": 2, "loss": 2, "error": "slow"}'))
+    ) == ["loss"]
 
 
 @pytest.mark.parametrize(

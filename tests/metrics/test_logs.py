@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seatrial import LogPattern
+from seatrial import Evidence, LogContains, LogPattern, Threshold
 from seatrial.metrics.logs import OVERLAP, PIECE, LogParser
-from tests.metrics.reading import read_source
+from seatrial.spec import search
+from tests.metrics.reading import judge, read_source
 
 NAIVE = r"loss: (?P<loss>[\d.]+)"
 
@@ -158,7 +159,7 @@ def test_padding_and_grouping_never_decide_whether_a_line_is_read(
         (r"^(?P<step>\d+),.*,(?P<loss>\S+)$", "10,500,3", [(10, "3.0")]),
         (r"norm: [\d.]+ loss: (?P<loss>\S+)", "norm:   nan loss: 9", [(0, "9.0")]),
         (r"(?<=loss: )(?P<loss>\S+)", "loss:   nan", [(0, "nan")]),
-        (r"loss:\s(?P<loss>\d+\.\d+)$", "loss:  10", [(0, "10.0")]),
+        (r"loss:\s(?P<loss>\d+\.\d+)$", "loss:  10.0", [(0, "10.0")]),
         ("(?x) loss: \\  (?P<loss>\\S+)  # a (comment", "loss:   4", [(0, "4.0")]),
         (r"loss.*?(?P<loss>\d+\.\d+)", "loss at step 1,000: 2.5", [(0, "2.5")]),
         (r"loss (?P<loss>\S+)", "loss2 9\nloss_scale 9\nloss 1", [(0, "1.0")]),
@@ -204,3 +205,60 @@ def test_a_log_is_read_through_the_function_that_is_given():
 
 def test_an_error_far_into_a_log_names_its_line(read):
     assert "line 20001:" in read(NAIVE, "loss: 1.5\n" * 20_000 + "loss: 0,5\n").problem
+
+
+DECIMAL = r"loss:? (?P<loss>\d+\.\d+)"
+LABELLED = r"loss: (?P<loss>\d+\.\d+)"
+
+
+@pytest.mark.parametrize(
+    ("regex", "lines", "passed"),
+    [
+        (DECIMAL, ["loss 9.5", "loss 1 of 3 shards written"], False),
+        (DECIMAL, ["loss 9.5", "loss -1"], False),
+        (DECIMAL, ["loss 1 of 3 shards written"], False),
+        (DECIMAL, ["loss 1.5", "loss 9"], False),
+        (DECIMAL, ["loss 1.5", "loss None"], False),
+        (DECIMAL, ["loss 1.5", "loss 1"], True),
+        (DECIMAL, ["loss 1.5", "loss curve saved"], True),
+        (LABELLED, ["loss: 1.5", "loss: tensor(9.)"], False),
+        (LABELLED, ["loss: 1.5", "loss: "], False),
+        (LABELLED, ["loss: 1.5", "z_loss: 0.1 loss: 9"], False),
+        (LABELLED, ["loss: cross_entropy", "loss: 1.5"], True),
+        (r"loss: (?P<loss>0\.\d+)", ["loss: 0.5", "loss: 9.5"], False),
+        (r"loss.*?(?P<loss>\d+\.\d+)", ["loss is 1.5", "loss is 9"], False),
+        (r"loss.*?(?P<loss>\d+\.\d+)", ["loss at step 9 is 1.5"], True),
+        (r"(?P<loss>\d+\.\d+) nats", ["1.5 nats", "9 nats"], False),
+        (r"at \d+.*loss: (?P<loss>\d+\.\d+)", ["at 1 loss: 1.5", "at 2 loss: 9.5 best loss: 1"], False),
+        (r"(['\"])loss\1: (?P<loss>\d+\.\d+) (a)\3", ["'loss': 1.5 aa", "'loss\": 9.5 aa"], True),
+    ],
+)
+def test_a_pass_holds_with_and_without_the_lines_that_nearly_fit(read, regex, lines, passed):
+    [result] = judge([Threshold("loss", at_most=2)], [read(regex, "\n".join(lines))])
+    assert result.passed is passed, result.message
+
+
+def test_a_line_that_decides_is_shown_with_how_to_settle_it(read):
+    reading = read(r"accuracy (?P<acc>\d+\.\d+)", "accuracy 0.12\naccuracy 3 of 3 shards written\n")
+    [result] = judge([Threshold("acc", at_least=0.9)], [reading])
+    assert result.message.startswith(
+        "acc is 0.12 at step 0; it must be at least 0.9; 1 line of the log nearly"
+    )
+    assert result.message.endswith("add more text): accuracy 3 of 3 shards written")
+
+
+def test_a_line_of_numbers_is_read_as_the_pattern_is_written(read, monkeypatch):
+    monkeypatch.setattr(search, "SECONDS", 0.5)
+    ids = " ".join(map(str, range(100, 400)))
+    reading = read(r"(?P<step>\d+) (?P<tokens>\d+) (?P<time>[\d.]+) ms", f"{ids}\n" * 20 + f"{ids} 2.5 ms")
+    assert points(reading) == [(398, "399.0"), (398, "2.5")]
+
+
+def test_a_pattern_that_backtracks_fails_its_own_test(read, monkeypatch):
+    monkeypatch.setattr(search, "SECONDS", 0.05)
+    sentence = "the quick brown fox jumps over the lazy dog and says, loss=3"
+    assert read(r"(?:\w+ ?)+loss=(?P<loss>\S+)", sentence).series == []
+    line = "a" * 80 + "b"
+    assert "line 1: the pattern takes too long" in read(r"(a|aa)+$(?P<loss>\S*)", line).problem
+    result = LogContains("(a|aa)+$", absent=True).judge(Evidence(read_log=lambda _: iter([line])))
+    assert (result.passed, "takes too long" in result.message) == (False, True)

@@ -12,7 +12,6 @@ from seatrial.spec.text import one_line
 
 if TYPE_CHECKING:
     from seatrial.spec.series import Reading, Series
-    from seatrial.spec.sources import Source
 
 
 def metrics(
@@ -20,6 +19,7 @@ def metrics(
     *,
     pattern: str | None = None,
     step: str | None = None,
+    by: str | None = None,
     summary: bool = False,
     json: bool = False,
 ) -> int:
@@ -33,15 +33,20 @@ def metrics(
         A regular expression. Each named group is a metric, and the group `step` is the step.
     step
         The key or column that holds the step, in JSON Lines, CSV or JSON.
+    by
+        The keys or columns that tell rows apart, with commas between them; "" for one curve.
     summary
         Show each metric's count, last, mean, median, min and max, not every value.
     json
         Print one JSON document.
     """
-    reading = _read(path, pattern, step)
+    fields = {"step": step, "by": None if by is None else [key for key in by.split(",") if key]}
+    reading = _read(path, pattern, {name: value for name, value in fields.items() if value is not None})
     found = sorted(reading.series, key=lambda series: series.label)
     if reading.failure:
         print(one_line(f"A test would fail: {reading.failure}"), file=sys.stderr)
+    if reading.doubt:
+        print(one_line(f"Left out, though a check must hold with them too: {reading.doubt}"), file=sys.stderr)
     if reading.skipped:
         others = ", ".join(f"{name} is {why}" for name, why in sorted(reading.skipped.items()))
         print(one_line(f"Not metrics: {others}", 2000), file=sys.stderr)
@@ -63,22 +68,21 @@ def metrics(
     return 0
 
 
-def _choose_source(where: str, files: list[str], pattern: str | None, step: str | None) -> Any:
+def _choose_source(where: str, files: list[str], pattern: str | None, fields: dict[str, Any]) -> Any:
     """Pick the reader by the files' names. A file of no known kind is tried as JSON Lines."""
     from seatrial.metrics.sources import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard
 
     if pattern is not None:
-        if step:
-            raise BadInput("--step does not go with --pattern; name a group of the pattern `step`")
+        if fields:
+            raise BadInput("--step and --by do not go with --pattern; name a group of the pattern `step`")
         return LogPattern(pattern)
-    fields = {"step": step} if step else {}
     for reader in (TensorBoard, JsonLines, Csv, Json, JUnit):
         if any(map(reader.knows, files)):
             return reader(path=where, **fields)
-    return JsonLines(path=where, step=step)
+    return JsonLines(path=where, **fields)
 
 
-def _read(path: str, pattern: str | None, step: str | None) -> "Reading":
+def _read(path: str, pattern: str | None, fields: dict[str, Any]) -> "Reading":
     from seatrial import storage
     from seatrial.metrics.files import short_names
     from seatrial.spec.series import Evidence
@@ -90,9 +94,9 @@ def _read(path: str, pattern: str | None, step: str | None) -> "Reading":
     try:
         if not (files := [file.url for file in storage.find(where)]):
             raise BadInput(f"there is no file at {path}; give a file or folder of metrics")
-        source: Source = _choose_source(where, files, pattern, step)
+        source = _choose_source(where, files, pattern, fields)
         logs = {name: url for url, name in short_names(files).items()}
-        reading = source.read(Evidence("/", logs=logs))
+        reading: Reading = source.read(Evidence("/", logs=logs))
     except BadInput:
         raise
     except (OSError, ValueError, ImportError) as error:  # fsspec's, for a bad glob or an unknown scheme
@@ -101,7 +105,8 @@ def _read(path: str, pattern: str | None, step: str | None) -> "Reading":
     if reading.problem:
         raise BadInput(reading.problem + (hint if "is not JSON" in reading.problem else ""))
     if not reading.series:
-        raise BadInput(f"found no metrics in {path}{hint or f': no line matches {pattern}'}")
+        why = one_line(reading.doubt or f"no line matches {pattern}")
+        raise BadInput(f"found no metrics in {path}{hint or f': {why}'}")
     return reading
 
 

@@ -1,43 +1,48 @@
 """Read an attempt's metrics and logs, apply its checks, and make its result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from seatrial.engine.results import in_slow_thread
 from seatrial.engine.run import Run
-from seatrial.judge.checks import check_all
-from seatrial.judge.own_checks import check_function
+from seatrial.judge.checks import judge, unasked_failures
+from seatrial.judge.own_checks import guarded
 from seatrial.judge.verdict import decide
+from seatrial.metrics.sources import read
 from seatrial.records.curves import reference_curves, save_curves
 from seatrial.records.logs import UnmaskedLogs, last_lines, lines, read_log, sibling
 from seatrial.records.run_record import Entry
+from seatrial.spec.checks import result_for
 from seatrial.spec.errors import InfraError
-from seatrial.spec.functions import Function
+from seatrial.spec.functions import name_of
 from seatrial.spec.masking import Masker
 from seatrial.spec.outcome import Outcome
 from seatrial.spec.result import CheckResult, Result
 from seatrial.spec.series import Evidence, Reading, measure
 from seatrial.spec.test import Test
+from seatrial.spec.text import one_line, shortened
 from seatrial.spec.workload import Workload
 from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, examine
 from seatrial.triage.leads import PassedLog
 from seatrial.triage.root_cause import TIMED_OUT
 
+T = TypeVar("T")
+
 
 async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
     """Return the result of an attempt."""
     workload, test, past = entry.workload, entry.workload.test, None
-    if any(isinstance(check, Function) and not check.call for check in test.checks):
-        # The record holds no code, so an attempt that another process began gets the suite's present checks.
-        test = test.model_copy(update={"checks": run.tests[test.id].checks})
+    if not all(getattr(part, "call", True) for part in (*test.metrics, *test.checks)):
+        # The record holds no code, so an attempt that another process began gets the suite's present functions.
+        present = run.tests[test.id]
+        test = test.model_copy(update={"metrics": present.metrics, "checks": present.checks})
         workload = workload.model_copy(update={"test": test})
-    own = [check for check in test.checks if check not in test.metric_checks]
     if outcome.succeeded and test.is_judged_by_logs and outcome.log_trouble:
         headline = f"it exited 0, but its metrics cannot be trusted: {outcome.log_trouble}"
         return run.results.of_attempt(workload, "error", headline, cause="config", blame="unclear")
@@ -53,21 +58,51 @@ async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
         for check in test.metric_checks
         if (name := check.golden_file or check.other_test)
     }
-    readings = await in_slow_thread(_read_sources, workload, outcome, run.masker, bool(entry.interrupts))
-    read_log = partial(_lines_of, outcome, run.masker)
-    evidence = Evidence(workload.output, outcome.hosts, readings, past, references, read_log=read_log)
-    checks = await in_slow_thread(check_all, test.metric_checks, evidence) if readings else []
-    for each in own if outcome.succeeded else ():
-        if isinstance(each, Function):
-            checks.append(await check_function(each, evidence, test.function_timeout))
-        else:
-            checks.append(await in_slow_thread(each.judge, evidence))
+    evidence = _evidence(workload, outcome, run.masker, bool(entry.interrupts))
+    evidence = replace(evidence, trial=run.labels.trial, past=past, references=references)
+    readings = await _read_sources(workload, outcome, evidence)
+    checks = await _apply_checks(test, outcome, replace(evidence, readings=readings))
     result = await in_slow_thread(_judge, run, workload, outcome, readings, checks)
     changes: dict[str, Any] = {"revision": entry.revision, "flaky": entry.has_failed and result.passed}
     if entry.interrupts and result.verdict == "error" and result.exit_code:
         # The fault in its log is the one that the test itself caused with `interrupt`.
         changes |= {"verdict": "failed", "blame": "test", "retry": False}
     return result.model_copy(update=changes)
+
+
+async def _read_sources(workload: Workload, outcome: Outcome, evidence: Evidence) -> list[Reading]:
+    """Read the test's sources in order. Each has the metrics of those before it."""
+    readings: list[Reading] = []
+    for source in workload.sources if outcome.started_at else ():
+        call = partial(read, source, replace(evidence, readings=tuple(readings)))
+        try:
+            found = await _call(call, source.is_bounded, workload.test)
+        except OSError as error:
+            if not outcome.succeeded:
+                return []  # the verdict does not depend on them
+            why = f"it ran, but its metrics cannot be read: {error}; Retry judges it again"
+            raise InfraError(why) from error
+        name = name_of(source)
+        readings.append(
+            Reading(source, name, problem=f"{name}: {found}") if isinstance(found, str) else found
+        )
+    return readings
+
+
+async def _apply_checks(test: Test, outcome: Outcome, evidence: Evidence) -> list[CheckResult]:
+    """Return a result for each check. After a failure, only those of metrics may help to explain it."""
+    results = []
+    for check in test.checks if outcome.succeeded else test.metric_checks if evidence.readings else ():
+        found = await _call(partial(judge, check, evidence), check.is_bounded, test)
+        if isinstance(found, str):
+            name = name_of(check)
+            found = result_for(getattr(check, "metric", name), False, one_line(f"{name}: {found}"))
+        results.append(found)
+    return results + await in_slow_thread(unasked_failures, results, evidence.readings)
+
+
+async def _call(call: Callable[[], T], is_bounded: bool, test: Test) -> T | str:
+    return await (in_slow_thread(call) if is_bounded else guarded(call, test.function_timeout))
 
 
 def _lines_of(outcome: Outcome, masker: Masker, host: int) -> Iterator[str]:
@@ -81,6 +116,7 @@ def _judge(
     run: Run, workload: Workload, outcome: Outcome, readings: list[Reading], checks: list[CheckResult]
 ) -> Result:
     warnings = list(filter(None, [outcome.log_trouble, outcome.killed_warning]))
+    warnings += [one_line(run.masker.text(each.doubt)) for each in readings if each.doubt]
     try:
         save_curves(workload, readings, list(run.tests.values()) if run.labels.is_suite else None, run.masker)
     except OSError as error:
@@ -164,10 +200,8 @@ def end_of_log(log: str | None) -> str:
     return ""
 
 
-def _read_sources(workload: Workload, outcome: Outcome, masker: Masker, interrupted: bool) -> list[Reading]:
-    """Read the test's sources. Logs from before a restart count only if the test called `interrupt`."""
-    if not outcome.started_at:
-        return []
+def _evidence(workload: Workload, outcome: Outcome, masker: Masker, interrupted: bool) -> Evidence:
+    """Return what an attempt left. Sources read logs from before a restart only if the test called `interrupt`."""
     # By the host's number alone, which is the same every night, and without the logs of a start that was lost.
     logs = {f"host-{exit.host}": outcome.logs[exit.log] for exit in outcome.exits if exit.log in outcome.logs}
     logs = dict(sorted(logs.items())) if outcome.succeeded else outcome.host_logs
@@ -176,18 +210,22 @@ def _read_sources(workload: Workload, outcome: Outcome, masker: Masker, interrup
     def open_log(url: str) -> UnmaskedLogs:
         return UnmaskedLogs(starts[url] if interrupted and outcome.succeeded else [url], masker)
 
-    try:
-        evidence = Evidence(workload.output, since=workload.created_at, logs=logs, open_log=open_log)
-        return [source.read(evidence) for source in workload.sources]
-    except OSError as error:
-        if not outcome.succeeded:
-            return []  # the verdict does not depend on them
-        raise InfraError(f"it ran, but its metrics cannot be read: {error}; Retry judges it again") from error
+    return Evidence(
+        workload.output,
+        outcome.hosts,
+        workload.run_name,
+        since=workload.created_at,
+        logs=logs,
+        open_log=open_log,
+        read_log=partial(_lines_of, outcome, masker),
+    )
 
 
 def _masked(model: BaseModel, masker: Masker) -> dict[str, Any]:
     fields = dict(model)
     for name, value in fields.items():
         if isinstance(value, str) or name == "dimensions":
-            fields[name] = masker.text(value) if isinstance(value, str) else masker.mapping(value)
+            fields[name] = (
+                shortened(masker.text(value), 1000) if isinstance(value, str) else masker.mapping(value)
+            )
     return fields

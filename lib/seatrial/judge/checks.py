@@ -1,7 +1,9 @@
 """Apply a test's checks to its metrics, and `Threshold`, the plainest of them."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,77 +11,50 @@ import numpy as np
 from pydantic import Field, FiniteFloat, model_validator
 
 from seatrial.spec.base import positional
-from seatrial.spec.checks import Check, result_for
-from seatrial.spec.errors import suggest
+from seatrial.spec.checks import BaseCheck, Check, result_for
 from seatrial.spec.result import CheckResult
-from seatrial.spec.series import Evidence, Reading, Series, shown
+from seatrial.spec.series import ROW, Evidence, Reading, Series, shown
 from seatrial.spec.sources import Reduce
+from seatrial.spec.text import printable
 
 JUNIT_FAILURES = "testsuite/failures"  # the metric under which a JUnit report fails a test
+MAX_OVERFLOWS = 2  # gradient norms in a row that loss scaling may leave not finite
+_WATCHED = re.compile(r"(?i)loss|grad(?:ient)?s?[\W_]*(?:[\d.]+_|l2_|global_)?norm|\bgnorm")
 
 
-def check_all(checks: Sequence[Check], evidence: Evidence) -> list[CheckResult]:
-    """Return one result for each check, then one for each failure that needs no check."""
-    results, readings = [_check(check, evidence) for check in checks], evidence.readings
-    results += [
-        CheckResult(metric=JUNIT_FAILURES, passed=False, message=reading.failure)
-        for reading in readings
-        if reading.failure
-    ]
-    return results + list(islice(_diverged_losses(checks, readings), 1))
+def judge(check: BaseCheck, evidence: Evidence) -> CheckResult:
+    """Apply a check to evidence of its own. Where a log can be read in two ways, it must hold for both."""
+    result = check.earned(replace(evidence))
+    if not (doubt := next((reading.doubt for reading in evidence.readings if reading.doubt), None)):
+        return result
+    readings = [replace(r, series=r.otherwise) if r.otherwise else r for r in evidence.readings]
+    if (other := check.earned(replace(evidence, readings=readings))).passed == result.passed:
+        return result
+    failed = other if result.passed else result
+    return failed.model_copy(update={"message": f"{failed.message}; {printable(doubt)}"})
 
 
-def _diverged_losses(checks: Sequence[Check], readings: Sequence[Reading]) -> Iterator[CheckResult]:
-    """Yield a failure for each recorded, unchecked loss that was finite and ends as NaN or infinity."""
-    for reading in readings:
-        for whole in reading.series:
-            if "loss" not in whole.metric.lower() or not reading.source.records(whole.metric):
-                continue
-            series = whole.without_nulls()
-            finite = np.flatnonzero(np.isfinite(series.values))
-            if (
-                len(finite)
-                and finite[-1] + 1 < len(series.values)
-                and not any(check.among([whole]) for check in checks)
-            ):
-                value, step = float(series.values[finite[-1] + 1]), series.steps[finite[-1] + 1]
-                message = f"{series.label} is {shown(value)} at step {step}, and is never finite again"
-                yield result_for(series.metric, False, message, value)
+def unasked_failures(results: Sequence[CheckResult], readings: Sequence[Reading]) -> list[CheckResult]:
+    """Return a result for each failure that needs no check: a JUnit report's, and a run that diverged."""
+    failures = [result_for(JUNIT_FAILURES, False, reading.failure) for reading in readings if reading.failure]
+    if not any(not each.passed and not math.isfinite(each.value or 0) for each in results):
+        failures += islice((failure for reading in readings for failure in _divergences(reading)), 1)
+    return failures
 
 
-def _check(check: Check, evidence: Evidence) -> CheckResult:
-    named = [s for reading in evidence.readings for s in reading.series if s.metric == check.metric]
-    if not named:
-        return result_for(check.metric, False, _missing(check.metric, evidence.readings))
-    if not check.among(named):
-        return result_for(check.metric, False, none_picked(check, [series.label for series in named]))
-    return check.judge(evidence)
-
-
-def _missing(metric: str, readings: Sequence[Reading]) -> str:
-    if not readings:
-        return f"{metric} is missing: the test has no source of metrics; add metrics=[…]"
-    if problem := next((reading.problem for reading in readings if reading.problem), None):
-        return f"{metric} could not be read: {problem}"
-    for reading in readings:
-        if metric in reading.skipped:
-            return f"{metric} is not a number: in {reading.looked_in} it is {reading.skipped[metric]}"
-    places = " and ".join(reading.looked_in for reading in readings)
-    names = {series.metric for reading in readings for series in reading.series}
-    hint = suggest_metric(metric, names)
-    return f"{metric} is missing: looked in {places}" + (f"; {hint}" if names else "")
-
-
-def suggest_metric(metric: str, names: Collection[str]) -> str:
-    # To a person, "loss" is nearest to "learning/loss", however few letters they share.
-    same_end = [name for name in names if name.split("/")[-1].lower() == metric.split("/")[-1].lower()]
-    return f"did you mean {min(same_end)!r}?" if same_end else suggest(metric, names)
-
-
-def none_picked(check: Check, labels: Sequence[str]) -> str:
-    wanted = ", ".join(f"{name}={value}" for name, value in getattr(check, "where", {}).items())
-    there = ", ".join(labels[:5]) + (", …" if len(labels) > 5 else "")
-    return f"no series of {check.metric} has {wanted}; found {there}"
+def _divergences(reading: Reading) -> Iterator[CheckResult]:
+    """Yield a failure for each recorded loss or gradient norm that ends as NaN or infinity, and stays so."""
+    watched = [s for s in reading.series if _WATCHED.search(s.metric) and reading.source.records(s.metric)]
+    watched = [series for series in map(Series.without_nulls, watched) if len(series.values)]
+    losses = [series for series in watched if "loss" in series.metric.lower()]
+    # Hugging Face's Trainer logs a NaN loss as 0.
+    zero_at = {loss.steps[-1] for loss in losses if loss.values[-1] == 0 and loss.values.any()}
+    for series in watched:
+        first = int(np.flatnonzero(np.isfinite(series.values)).max(initial=-1)) + 1
+        is_sure = "loss" in series.metric.lower() or not first or series.steps[-1] in zero_at
+        if len(series.values) - first > (0 if is_sure else MAX_OVERFLOWS):
+            message = f"{series.describe(first)}, and is never finite{' again' if first else ''}"
+            yield result_for(series.metric, False, message, float(series.values[first]))
 
 
 def with_tally(worst: CheckResult, results: Sequence[CheckResult]) -> str:
@@ -103,6 +78,7 @@ class Threshold(Check):
     where: dict[str, str] = Field(default_factory=dict)  # only series with these dimensions
     min_step: int | None = Field(default=None, ge=0)  # the series must have reached this step
 
+    is_bounded = True
     __init__ = positional("metric")
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "at_most": 0}
 
@@ -122,7 +98,10 @@ class Threshold(Check):
     def judge(self, evidence: Evidence) -> CheckResult:
         results = [_threshold(self, series) for series in evidence.series(self)]
         worst = max(results, key=lambda result: (not result.passed, _excess(self, result.value)))
-        return self.result(worst.passed, with_tally(worst, results), worst.value, reduce=self.reduce)
+        message = with_tally(worst, results)
+        if not worst.passed and re.search(rf"[{{,]{ROW}=\d+[,}}]|}} is null at step 0;", message):
+            message += "; every named row is judged: pick some with where=, or read one curve with by=[]"
+        return self.result(worst.passed, message, worst.value, reduce=self.reduce)
 
 
 def _excess(check: Threshold, value: float | None) -> tuple[bool, float]:
@@ -150,7 +129,7 @@ def _threshold(check: Threshold, whole: Series) -> CheckResult:
     wanted = " and ".join(f"{words} {limit:.15g}" for words, limit in check.limits.items())
     if (index := series.first_not_finite()) is not None:
         value = float(series.values[index])
-        found = f"{series.label} is {_show(value, check)} at step {series.steps[index]}"
+        found = series.describe(index)
         return result_for(
             check.metric, False, f"{found}; it must be finite{wanted and ' and '}{wanted}", value
         )

@@ -27,6 +27,9 @@ class _Comparison(Check):
     where: dict[str, str] = Field(default_factory=dict)
     reduce: Reduce | None = None  # compare one number from each, and not step by step
     share_off: float = Field(default=0, ge=0, lt=1)  # the share of steps that may disagree
+    from_step: int | None = Field(default=None, ge=0)  # the first that is compared, as after a resume
+
+    is_bounded = True
 
     @model_validator(mode="after")
     def _compares_in_one_way(self) -> Self:
@@ -102,18 +105,14 @@ def _compare(check: _Comparison, whole: Series, reference: Series, name: str) ->
     is_old = check.golden_file and whole.step_key and _holds_row_numbers(reference)
     if is_old and (reference.steps[-1] < len(whole.steps) or not np.isin(reference.steps, whole.steps).all()):
         whole = replace(whole, steps=np.arange(len(whole.steps), dtype=np.int64))
-    ours, theirs = (each.numbered().without_first(check.skip_first) for each in (whole, reference))
-    if (index := ours.first_not_finite()) is not None:
-        value = float(ours.values[index])
-        return result_for(
-            check.metric,
-            False,
-            f"{whole.label} is {shown(value)} at step {ours.steps[index]}; it must be finite",
-            value,
-        )
+    ours, theirs = (
+        each.numbered().from_step(check.from_step).without_first(check.skip_first)
+        for each in (whole, reference)
+    )
     if not len(ours.values) or not len(theirs.values):
-        who = name if len(ours.values) else whole.label
-        return result_for(check.metric, False, f"{who} has no value after skip_first={check.skip_first}")
+        who, first = name if len(ours.values) else whole.label, check.from_step
+        where = f"after skip_first={check.skip_first}" + (f" from step {first} on" if first else "")
+        return result_for(check.metric, False, f"{who} has no value {where}")
     if (index := theirs.first_not_finite()) is not None:
         return result_for(
             check.metric,
@@ -165,4 +164,5 @@ def _within(
     # With a tight tolerance, six digits would show two equal numbers.
     show = repr if not passed and shown(value) == shown(reference) else shown
     limit = f"{', which is' if passed else '; it must be'} within {allowed:.3g} of {show(reference)}, as in {name}"
-    return result_for(check.metric, passed, f"{subject} is {show(value)}{when}{limit}", value)
+    message = f"{subject} is {show(value)}{when}{limit}"
+    return result_for(check.metric, passed, message, value if np.isfinite(value) else None)

@@ -1,26 +1,33 @@
 """Apply the checks that read more than metrics: `LogContains`, and functions of the user's. These calls block."""
 
 import asyncio
+import dis
 import inspect
 import re
 import threading
 import traceback
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextvars import copy_context
 from datetime import timedelta
-from typing import Any, ClassVar, Literal, Self
+from itertools import pairwise
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
+import regex
 from pydantic import Field, model_validator
 
 from seatrial.judge.verdict import format_duration
 from seatrial.spec.base import Regex, positional
 from seatrial.spec.checks import BaseCheck
 from seatrial.spec.errors import InfraError
-from seatrial.spec.functions import Function
+from seatrial.spec.functions import Function, unwrapped
 from seatrial.spec.result import CheckResult
+from seatrial.spec.search import Search, TooSlow
 from seatrial.spec.series import Evidence
 from seatrial.spec.text import one_line
+
+T = TypeVar("T")
 
 
 class LogContains(BaseCheck):
@@ -32,6 +39,7 @@ class LogContains(BaseCheck):
     hosts: Literal["any", "all"] = "any"
 
     _placeholders: ClassVar[dict[str, Any]] = {"regex": "."}
+    is_bounded = True
     __init__ = positional("regex")
 
     @model_validator(mode="after")
@@ -41,13 +49,16 @@ class LogContains(BaseCheck):
         return self
 
     def judge(self, evidence: Evidence) -> CheckResult:
-        search, wanted = re.compile(self.regex).search, f"matches {self.regex}"
+        search, wanted = Search(self.regex).matches, f"matches {self.regex}"
 
         def result(passed: bool, message: str) -> CheckResult:
             return CheckResult(metric="log", passed=passed, message=one_line(message))
 
         for host in range(evidence.hosts):
-            line = next(filter(search, evidence.log(host)), None)
+            try:
+                line = next(filter(search, evidence.log(host)), None)
+            except TooSlow as error:
+                return result(False, f"{self.regex} cannot be judged: {error}")
             if line is not None and self.absent:
                 return result(False, f"no line may match {self.regex}, and host {host} printed: {line}")
             if line is not None and self.hosts == "any":
@@ -62,48 +73,56 @@ class LogContains(BaseCheck):
 class CheckFunction(Function, BaseCheck):
     """A function of the user's in a test's `checks`."""
 
+    def judge(self, evidence: Evidence) -> CheckResult:
+        returned = self.called(evidence)
+        if _is_true(returned) or (returned is None and _only_asserts(self.call)):
+            return CheckResult(metric=self.name, passed=True, message=f"{self.name} holds")
+        fix = "" if returned is False else ", which is no pass; `assert` what must hold, or return True"
+        message = f"{self.name}: it returned {one_line(repr(returned), 200)}{fix}"
+        return CheckResult(metric=self.name, passed=False, message=one_line(message))
 
-async def check_function(check: Function, evidence: Evidence, limit: timedelta) -> CheckResult:
-    """Call a function in a thread of its own, which is left behind if it has not returned within the limit."""
-    failure: Future[str | None] = Future()
-    failure.set_running_or_notify_cancel()
 
-    def call() -> None:
+def _is_true(value: Any) -> bool:
+    """Return whether a value is True, a match, or a collection or any library's array of them, and not empty."""
+    if hasattr(value, "__array__"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return set(map(_is_true, value.values() if isinstance(value, Mapping) else value)) == {True}
+    return value is True or isinstance(value, re.Match | regex.Match)
+
+
+def _only_asserts(function: Any) -> bool:
+    """Return whether a function can return nothing but None and False. Any other's None may be a failed search."""
+    inner = unwrapped(function)
+    if not (code := getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)):
+        return False
+    for before, step in pairwise(dis.get_instructions(code)):
+        if step.opname in ("RETURN_VALUE", "RETURN_CONST"):
+            load = step if step.opname == "RETURN_CONST" else before
+            is_constant = load is step or (load.opname == "LOAD_CONST" and not step.is_jump_target)
+            if not is_constant or not (load.argval is None or load.argval is False):
+                return False
+    return True
+
+
+async def guarded(call: Callable[[], T], limit: timedelta) -> T | str:
+    """Return what a user's code returns, or why it did not. Its thread is left behind after the limit."""
+    done: Future[T | str] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
         try:
-            failure.set_result(_failure(check, evidence))
+            done.set_result(call())
         except InfraError as error:
-            failure.set_exception(error)
+            done.set_exception(error)
+        except BaseException as error:  # sys.exit and pytest.fail too
+            done.set_result(describe_exception(error))
 
-    threading.Thread(target=copy_context().run, args=[call], daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     try:
-        why = await asyncio.wait_for(asyncio.wrap_future(failure), limit.total_seconds())
+        return await asyncio.wait_for(asyncio.wrap_future(done), limit.total_seconds())
     except TimeoutError:
-        why = f"it did not return within {format_duration(limit)}"
-    message = f"{check.name}: {why}" if why else f"{check.name} holds"
-    return CheckResult(metric=check.name, passed=not why, message=one_line(message))
-
-
-def _failure(check: Function, evidence: Evidence) -> str | None:
-    assert check.call
-    try:
-        returned = check.call(evidence)
-        if inspect.iscoroutine(returned):
-            returned = asyncio.run(returned)
-        is_false = _holds_false(returned)
-    except InfraError:
-        raise
-    except BaseException as error:  # sys.exit and pytest.fail too
-        return describe_exception(error)
-    return "it returned False" if is_false else None
-
-
-def _holds_false(value: object) -> bool:
-    """Return whether a value is False, or is a list, a tuple or any library's array that holds a False."""
-    if isinstance(value, list | tuple):
-        return any(map(_holds_false, value))
-    if isinstance(value, bool) or hasattr(value, "__array__"):
-        return any(each is False for each in np.asarray(value).ravel().tolist())
-    return False
+        return f"it did not return within {format_duration(limit)}"
 
 
 def describe_exception(error: BaseException) -> str:

@@ -8,16 +8,16 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from statistics import median
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from seatrial.history.nights import ran_to_the_end
-from seatrial.judge.checks import none_picked, suggest_metric, with_tally
+from seatrial.judge.checks import with_tally
 from seatrial.spec.base import Listed, positional
-from seatrial.spec.checks import Check, result_for
+from seatrial.spec.checks import Check, none_picked, result_for, suggest_metric
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import CheckResult, Measurement, Result
 from seatrial.spec.series import Evidence, measure, shown
@@ -28,8 +28,20 @@ GROSS_NIGHTS = 3  # in the baseline, before a gross loss fails
 GROSS = 0.55  # a gross loss leaves less than this share of the baseline's speed
 BASELINE_NIGHTS = 40
 GAIN_NIGHTS = 7  # better nights in a row that become the baseline
+TOO_GOOD = 10  # times the baseline's speed, which is more likely a broken measurement than a gain
+# So many nights that are worse than all before, and by this share, fail whatever the noise.
+SHIFT_NIGHTS, SHIFT = 5, 0.1
+SECOND_SHARE = 0.055  # of the good nights, above which a slower level is a usual one
+CHANCE = 0.002  # of a spell at such a level, below which it is a regression
 HELD_NIGHTS = 90  # for which the baseline does not follow a creep down
 _BEST_FIRST = ("passed", "not_judged", "suspect", "failed")
+_WHY = {
+    "slow": "; it must be {}",
+    "gross": "; so large a loss fails at once",
+    "trial": "; it must be {}, and a trial fails at twice that distance",
+    "shift": "; its last nights are all worse than the earlier ones",
+    "too_good": "; so large a gain is taken for a broken measurement",
+}
 
 Key = tuple[str | None, ...]  # the values of the dimensions that identify a series across nights
 
@@ -44,7 +56,7 @@ class NoRegression(Check):
     by: Annotated[tuple[str, ...], Listed] | None = None  # the dimensions that last across nights
     where: dict[str, str] = Field(default_factory=dict)  # only series with these dimensions
 
-    uses_history = True
+    is_bounded = uses_history = True
     __init__ = positional("metric")
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "better": "higher"}
 
@@ -64,14 +76,7 @@ class NoRegression(Check):
         return max((source.skip_first for source in sources), default=0)
 
     def judge(self, evidence: Evidence) -> CheckResult:
-        for reading in evidence.readings:
-            for whole in self.among(reading.series):
-                series = whole.without_first(reading.source.skip_first)
-                if (index := series.first_not_finite()) is not None:  # the one recorded number may hide it
-                    value = float(series.values[index])
-                    found = f"{series.label} is {shown(value)} at step {series.steps[index]}"
-                    return result_for(self.metric, False, f"{found}; it must be finite", value)
-        return check_regression(self, measure(evidence.readings), evidence.past)
+        return check_regression(self, measure(evidence.readings), evidence.past, evidence.trial)
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class Judgement:
     nights: int  # in the baseline
     baseline: float = math.nan
     limit: float = math.nan
-    is_gross: bool = False
+    why: Literal["slow", "gross", "trial", "shift", "too_good"] = "slow"  # of a failure
 
 
 class Baseline:
@@ -93,8 +98,12 @@ class Baseline:
         self._medians: deque[float] = deque(maxlen=HELD_NIGHTS)  # of the present level, night by night
         self._recent: deque[str] = deque(maxlen=check.of_nights[1] - 1)  # the states of the last nights
         self._gains = 0
+        # The last nights' values, and whether each was learnt.
+        self._last: deque[tuple[float, bool]] = deque(maxlen=max(SHIFT_NIGHTS, check.nights) - 1)
+        self._has_shifted = False
+        self._spell: list[bool] = []  # whether each was, for the last nights in a row past the limit
 
-    def judge(self, value: float) -> Judgement:
+    def judge(self, value: float, trial: bool = False) -> Judgement:
         count = min(sum(map(len, self._levels)), BASELINE_NIGHTS)
         if not math.isfinite(value):
             return Judgement("failed", count)
@@ -107,26 +116,69 @@ class Baseline:
         gross = (1 - GROSS if self._sign > 0 else 1 / GROSS - 1) * abs(level)
         gross = max(gross, margin, 6 * deviation if count < MIN_NIGHTS else 2 * noise)
         found: dict[str, Any] = {"baseline": self._sign * level, "limit": self._sign * (level - margin)}
+        good = [each for values in self._levels for each in values][-BASELINE_NIGHTS:]
         if level and value < level - gross:  # no loss is a share of 0
-            return Judgement("failed", count, is_gross=True, **found)
+            return Judgement("failed", count, why="gross", **found)
+        if level and value == 0 and 0 not in good:
+            return Judgement("failed", count, why="gross" if level > 0 else "too_good", **found)
+        if level * self._sign > 0 and value >= level * TOO_GOOD**self._sign and value > max(good):
+            return Judgement("failed", count, why="too_good", **found)
         if count < MIN_NIGHTS:
             return Judgement("not_judged", count, **found)
-        if value >= level - margin:
+        is_within = value >= level - margin or self._is_second_level(value, good, level - margin, margin)
+        if self._is_shift(value) and not (trial and is_within):
+            return Judgement("failed", count, why="shift" if is_within else "slow", **found)
+        if is_within:
             return Judgement("passed", count, **found)
+        if trial and value < level - 2 * margin:
+            return Judgement("failed", count, why="trial", **found)
         slow = [*(state in ("suspect", "failed") for state in self._recent), True]
         in_a_row = len(slow) >= self._check.nights and all(slow[-self._check.nights :])
-        return Judgement(
-            "failed" if in_a_row or sum(slow) >= self._check.of_nights[0] else "suspect", count, **found
-        )
+        is_enough = in_a_row or sum(slow) >= self._check.of_nights[0]
+        return Judgement("failed" if is_enough else "suspect", count, **found)
+
+    def _shifted_from(self, value: float) -> list[float]:
+        """Return the good nights before the last ones, if the median of the last ones is worse by much."""
+        level = self._levels[-1]
+        earlier = level[: max(0, len(level) - sum(learnt for _, learnt in self._last))][-BASELINE_NIGHTS:]
+        if len(earlier) < MIN_NIGHTS or len(self._last) != self._last.maxlen:
+            return []
+        middle, now = median(earlier), median([*(each for each, _ in self._last), value])
+        return earlier if middle and middle - now > max(SHIFT, self._check.tolerance) * abs(middle) else []
+
+    def _is_shift(self, value: float) -> bool:
+        """Return whether the last nights are all worse than every earlier one. One lucky night does not end that."""
+        if not (earlier := self._shifted_from(value)):
+            return False
+        if self._has_shifted:
+            return value < median(earlier) - self._check.tolerance * abs(median(earlier))
+        return max(value, *(each for each, _ in self._last)) < min(earlier)
+
+    def _is_second_level(self, value: float, good: list[float], limit: float, margin: float) -> bool:
+        """Return whether good nights have come and gone at this level, as on a slower kind of machine."""
+        good = good[: max(0, len(good) - sum(self._spell))]
+        if all(each < limit for each in good[:4]):  # a level that a gain left behind
+            good = list(dropwhile(lambda each: each < limit, good))
+        near = sum(each < limit and abs(each - value) <= 0.6 * margin for each in good)
+        chance = ((near + 1) / (len(good) + 1)) ** (len(self._spell) + 1)
+        return near > SECOND_SHARE * len(good) and chance > CHANCE
 
     def add(self, value: float, trusted: bool = True) -> Judgement:
         """Judge the next night, and learn from it if it is `trusted` and not slow."""
-        judged = self.judge(value)
+        judged, signed = self.judge(value), self._sign * value if math.isfinite(value) else -math.inf
+        if judged.state == "failed" and math.isfinite(value) and self._is_shift(signed):
+            # Its first nights were taken for good, and have widened the limit.
+            self._has_shifted, level = True, self._levels[-1]
+            del level[len(level) - sum(learnt for _, learnt in self._last) :]
+            self._last.extend([(each, False) for each, _ in self._last])
+        self._has_shifted = self._has_shifted and bool(self._shifted_from(signed))
         gain, margin = self._sign * (value - judged.baseline), abs(judged.baseline - judged.limit)
         # A slow spell has lucky nights just inside the limit, which would widen the noise until it passed.
         is_lucky = self._recent.count("failed") > len(self._recent) / 2 and gain < -margin / 2
         self._recent.append(judged.state)
-        is_good = trusted and judged.state in ("passed", "not_judged") and not is_lucky
+        is_good = trusted and judged.state in ("passed", "not_judged") and not (is_lucky or self._has_shifted)
+        self._last.extend([(signed, is_good)] * math.isfinite(value))
+        self._spell = [*self._spell, is_good][-BASELINE_NIGHTS:] if gain < -margin else []
         self._gains = self._gains + 1 if is_good and gain > margin else 0
         if is_good:
             level = self._levels[-1]
@@ -148,7 +200,8 @@ class Baseline:
     def _start_level(self, values: list[float]) -> None:
         self._levels = [*filter(None, self._levels[-BASELINE_NIGHTS:]), values]
         self._medians.clear()
-        self._gains = 0
+        self._last.clear()
+        self._has_shifted, self._spell, self._gains = False, [], 0
 
     def _noise(self, level: float) -> tuple[float, float]:
         """Return the noise's standard deviation, and how far under the level noise alone may reach."""
@@ -190,7 +243,7 @@ class AcceptedNight(Result):
 
 
 def check_regression(
-    check: NoRegression, tonight: Sequence[Measurement], past: Sequence[Result] | None
+    check: NoRegression, tonight: Sequence[Measurement], past: Sequence[Result] | None, trial: bool = False
 ) -> CheckResult:
     """Return the result of the worst series. `past` is one result a night, oldest first, or None if unread."""
     picked = _pick(check, tonight)
@@ -202,8 +255,10 @@ def check_regression(
     # Dimensions that only earlier nights have are ignored, as xlml adds its own.
     names = sorted({name for m in picked for name in m.dimensions}) if check.by is None else check.by
     past = [night for night in past if ran_to_the_end(night)]
-    baselines = _replay(check, names, {_key(series, names) for series in picked}, past)
-    judged = [(series, baselines[_key(series, names)].judge(series.value)) for series in picked]
+    if change := _changed_unit(check, names, picked, past):
+        return result_for(check.metric, False, change)
+    baselines = _replay(check, names, {_key(series, names): series.unit for series in picked}, past)
+    judged = [(series, baselines[_key(series, names)].judge(series.value, trial)) for series in picked]
     results = [(_severity(series, each), _describe(check, series, each)) for series, each in judged]
     _, worst = max(results, key=lambda pair: pair[0])
     if worst.passed and (change := _changed_series(check, names, picked, past)):
@@ -248,17 +303,18 @@ def _accepted(check: NoRegression, night: Result) -> dt.date | None:
 
 
 def _replay(
-    check: NoRegression, names: Sequence[str], keys: set[Key], past: Sequence[Result]
+    check: NoRegression, names: Sequence[str], units: dict[Key, str | None], past: Sequence[Result]
 ) -> dict[Key, Baseline]:
-    """Return the baseline of each wanted series, after all its earlier nights."""
-    baselines = {key: Baseline(check) for key in keys}
+    """Return the baseline of each wanted series, after all its earlier nights in tonight's unit."""
+    baselines = {key: Baseline(check) for key in units}
     levels: dict[Key, dt.date] = {}
     for night in past:
         # What was slow against nights that are now too old to be read must not become the baseline.
         suspects = {result.regressed for result in night.checks}
         for key, (series, *others) in _by_key(check, names, night).items():
             if (
-                key not in keys
+                key not in units
+                or series.unit not in (None, units[key])
                 or not math.isfinite(series.value)
                 or any(m.value != series.value for m in others)
             ):
@@ -271,12 +327,28 @@ def _replay(
     return baselines
 
 
+def _last_good(check: NoRegression, past: Sequence[Result]) -> Result | None:
+    good = (night for night in reversed(past) if night.passed or _accepted(check, night))
+    return next((night for night in good if _pick(check, night.measurements)), None)
+
+
+def _changed_unit(
+    check: NoRegression, names: Sequence[str], picked: list[Measurement], past: Sequence[Result]
+) -> str | None:
+    before = _by_key(check, names, last) if (last := _last_good(check, past)) else {}
+    for series in picked:
+        for earlier in before.get(_key(series, names), ()):
+            if earlier.unit not in (None, series.unit):
+                found = f"{series.label} is in {series.unit or 'no unit'}, and was in {earlier.unit}"
+                return f"{found}; write that unit again, or run `seatrial accept` to start anew"
+    return None
+
+
 def _changed_series(
     check: NoRegression, names: Sequence[str], picked: list[Measurement], past: Sequence[Result]
 ) -> str | None:
     """Return a message if a series of the last good night is gone, since its successor has no history."""
-    good = (night for night in reversed(past) if night.passed or _accepted(check, night))
-    if not (last := next((night for night in good if _pick(check, night.measurements)), None)):
+    if not (last := _last_good(check, past)):
         return None
     keys, before = {_key(series, names) for series in picked}, _by_key(check, names, last)
     gone = [found[0] for key, found in before.items() if key not in keys or len({m.value for m in found}) > 1]
@@ -314,13 +386,15 @@ def _describe(check: NoRegression, series: Measurement, judged: Judgement) -> Ch
     change = f", {(value - baseline) / abs(baseline):+.1%} on" if baseline else " against"
     message = f"{series.label} is {value:.{digits}g}{change} its baseline of {baseline:.6g}"
     if judged.state == "passed":
-        return result_for(check.metric, True, f"{message}, and within the limit ({wanted})", value, **drawn)
+        is_past = value < limit if check.better == "higher" else value > limit
+        why = "as on some of its good nights" if is_past else f"and within the limit ({wanted})"
+        return result_for(check.metric, True, f"{message}, {why}", value, **drawn)
     if suspect := judged.state == "suspect":
         slow, among = check.of_nights
         message += (
             f"; it should be {wanted}, and fails on {check.nights} such nights in a row or {slow} of {among}"
         )
     else:
-        message += "; so large a loss fails at once" if judged.is_gross else f"; it must be {wanted}"
+        message += _WHY[judged.why].format(wanted)
         message += "; if this level is meant, run `seatrial accept`"
     return result_for(check.metric, suspect, message, value, regressed=series.label, suspect=suspect, **drawn)

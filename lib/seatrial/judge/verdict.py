@@ -142,7 +142,7 @@ def _decide_from_checks(
         return Decision("failed", diverged.message, "numerics", "test", 0)
     problems = [reading.problem for reading in readings if reading.problem]
     problems += [
-        f"no metrics found; looked in {reading.looked_in}"
+        "; ".join(filter(None, [f"no metrics found; looked in {reading.looked_in}", reading.doubt]))
         for reading in readings
         if reading.source.required and not reading.series and not reading.problem
     ]

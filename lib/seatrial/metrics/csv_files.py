@@ -3,13 +3,13 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seatrial import storage
 from seatrial.metrics.files import TEXT_BYTES, LineSplitter, Parser, Tail
-from seatrial.metrics.points import Malformed, PointTable, quote
-from seatrial.metrics.rows import NAMING_KEYS, Rows, require_step, to_label, to_number
+from seatrial.metrics.points import Malformed, quote
+from seatrial.metrics.rows import NAMING_KEYS, Rows, require_keys, to_label, to_number
 
 # Lightning rewrites its table when a column is added, so a table is read whole each time, up to this size.
 MAX_CSV_BYTES = 4 << 20
@@ -24,41 +24,33 @@ _WITH_MARK = {
 
 
 class CsvParser(Parser):
-    def __init__(self, step: str | None) -> None:
+    def __init__(self, step: str | None, by: Sequence[str] | None) -> None:
         super().__init__()
-        self._step = step
+        self._step, self._by = step, by
 
     def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
-        if final or storage.size(url) <= MAX_CSV_BYTES:
-            self.table, self.skipped = _read(url, self._step, not final)
-
-
-def _read(url: str, step: str | None, growing: bool) -> tuple[PointTable, dict[str, str]]:
-    """Return a table's series, and why each other column is not a metric.
-
-    `growing` leaves out a last line that has not ended, and takes no empty cell for a `null`.
-    """
-    file, rows = _File(url, growing), Rows(step)
-    try:
-        mark, numeric, stopped = file.survey()
-        for cells in file.rows():
-            row = {
-                name: _parse(cell, mark, file.delimiter) if name in numeric else cell
-                for name, cell in cells.items()
-            }
-            if text := next((name for name in numeric if isinstance(row.get(name), str)), None):
-                raise Malformed(
-                    f"{quote(text)} is {quote(row[text])}, and a number in other rows; correct it"
-                )
-            names = rows.pop_names(row)
-            # In a table of results, a model whose cell is empty must not pass on the others' values.
-            is_result = names and not growing and not rows.has_step_in(row)
-            nulls = numeric if is_result else [name for name, line in stopped.items() if file.line > line]
-            rows.add(dict.fromkeys(nulls) | row, names)
-    except (Malformed, csv.Error) as error:
-        raise Malformed(str(error) if url in str(error) else f"{url}, line {file.line}: {error}") from None
-    require_step(step, url, [rows])
-    return rows.finish(), rows.skipped
+        """Read the table whole. While it grows, its unended last line is left out, and no gap is a `null`."""
+        if not final and storage.size(url) > MAX_CSV_BYTES:
+            return
+        file, rows = _File(url, not final), Rows(self._step, self._by)
+        try:
+            mark, numeric, stopped = file.survey(self._by or ())
+            has_step = rows.has_step_in(file.header)
+            for cells in file.rows():
+                row = {n: _parse(c, mark, file.delimiter) if n in numeric else c for n, c in cells.items()}
+                if text := next((name for name in numeric if isinstance(row.get(name), str)), None):
+                    raise Malformed(
+                        f"{quote(text)} is {quote(row[text])}, and a number in other rows; correct it"
+                    )
+                # pandas writes NaN as an empty cell, and a row of them as an empty row.
+                nulls = [name for name, line in stopped.items() if file.line > line] if has_step else numeric
+                if row or (not has_step and numeric.keys() >= set(filter(None, file.header))):
+                    rows.add(dict.fromkeys(nulls if final else ()) | row)
+            self.table, self.skipped = rows.finish(not final), rows.skipped
+        except (Malformed, csv.Error) as error:
+            why = str(error) if url in str(error) else f"{url}, line {file.line}: {error}"
+            raise Malformed(why) from None
+        require_keys(self._step, self._by, url, [rows])
 
 
 class _File:
@@ -67,20 +59,21 @@ class _File:
     def __init__(self, url: str, growing: bool) -> None:
         self._url, self._growing = url, growing
         self.delimiter = ","
+        self.header: list[str] = []
         self.line = 0
 
-    def survey(self) -> tuple[str, dict[str, None], dict[str, int]]:
+    def survey(self, by: Sequence[str]) -> tuple[str, dict[str, None], dict[str, int]]:
         """Return the decimal mark if known, the columns of numbers, and the last line of those that stop.
 
-        An empty cell is no value, as Lightning means it. But pandas writes NaN so, which shows as a column
-        that is filled in every row and then in none, while no new column takes over.
+        Beside a step, a gap is no value, as Lightning and Keras mean it. But pandas writes NaN so, which
+        shows as a column that is filled in every row and then in none, while no new column takes over.
         """
         mark = ""
         filled: Counter[str] = Counter()
         texts: Counter[str] = Counter()
         last: dict[str, tuple[int, int]] = {}  # each column's last filled row, and its line
         count = newest = 0
-        for count, cells in enumerate(self.rows(), 1):
+        for count, cells in enumerate(filter(None, self.rows()), 1):
             for name, cell in cells.items():
                 if not mark and len(marks := _marks_of(_plain(cell))) == 1:
                     mark = marks[0]
@@ -89,14 +82,16 @@ class _File:
                 filled[name] += 1
                 last[name] = count, self.line
         numeric = dict.fromkeys(
-            name for name in filled if 2 * texts[name] <= filled[name] and name.lower() not in _ALWAYS_TEXT
+            name
+            for name in filled
+            if 2 * texts[name] <= filled[name] and name.lower() not in _ALWAYS_TEXT and name not in by
         )
         stopped = {
             name: line
             for name, (row, line) in last.items()
-            if name in numeric and max(2, newest) <= row == filled[name] < count
+            if name in numeric and newest <= row == filled[name] < count
         }
-        return mark or ("" if self.delimiter == ";" else "."), numeric, {} if self._growing else stopped
+        return mark or ("" if self.delimiter == ";" else "."), numeric, stopped
 
     def rows(self) -> Iterator[dict[str, str]]:
         """Yield each row's filled cells, by column."""
@@ -109,12 +104,14 @@ class _File:
             ",;\t", key=lambda mark: (bool(mark in unquoted and mark != ","), unquoted.count(mark))
         )
         dialect: dict[str, Any] = {"delimiter": self.delimiter, "skipinitialspace": True}
-        header = _header(next(csv.reader([first], **dialect)))
+        header = self.header = _header(next(csv.reader([first], **dialect)))
         for written in csv.reader(lines, strict=True, **dialect):
             cells = [cell.strip() for cell in written]
-            if not any(cell.strip("-") for cell in cells) or (
-                _is_comment(cells[0]) and len(cells) < len(header)
-            ):
+            is_rule = len(cells) > 1 and all(cell and not cell.strip("-") for cell in cells)
+            if not cells or is_rule or (_is_comment(cells[0]) and len(cells) < len(header)):
+                continue
+            if not any(cells):
+                yield from [{}] * (len(cells) == len(header))
                 continue
             if (
                 to_label(cells[0].lstrip("\ufeff")) == header[0]
@@ -127,7 +124,7 @@ class _File:
                     f"it has {len(cells)} cells and the header has {named}; "
                     "the header must be the first row, and every row must be whole"
                 )
-            row = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
+            row = {name: cell for name, cell in zip(header, cells, strict=False) if cell not in ("", "NA")}
             # pandas leaves the first column, its index, without a name.
             if row.pop("", None) and any(c for n, c in zip(header[1:], cells[1:], strict=False) if not n):
                 raise Malformed("a column with values has no name; the header must be the first row")
@@ -144,7 +141,7 @@ class _File:
 
 
 def _is_comment(line: str) -> bool:
-    return line.startswith(("# ", "sep=")) or line.strip() == "#"
+    return line.startswith(("# ", "#{", "sep=")) or line.strip() == "#"
 
 
 def _header(cells: list[str]) -> list[str]:

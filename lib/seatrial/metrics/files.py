@@ -42,7 +42,7 @@ class Parser:
         """Take a file's next bytes, which may end anywhere."""
         raise NotImplementedError
 
-    def finish(self) -> PointTable:
+    def finish(self, growing: bool = False) -> PointTable:
         """Return the values so far."""
         return self.table
 
@@ -81,11 +81,13 @@ def _open(url: str) -> Iterator["io.BufferedIOBase | io.RawIOBase"]:
 
 def read_document(url: str) -> bytes:
     """Return a whole JSON or XML file, which must fit in memory."""
-    with _open(url) as file:
-        data = file.read(MAX_DOCUMENT_BYTES + 1) or b""
-    if len(data) > MAX_DOCUMENT_BYTES:
-        raise Malformed(f"{url} is over {MAX_DOCUMENT_BYTES >> 20} MiB; write less to it, or use JSON Lines")
-    return data
+    data = bytearray()
+    for chunk in Tail(url).chunks(TEXT_BYTES):
+        data += chunk
+        if len(data) > MAX_DOCUMENT_BYTES:
+            fix = "write less to it, or use JSON Lines"
+            raise Malformed(f"{url} is over {MAX_DOCUMENT_BYTES >> 20} MiB; {fix}")
+    return bytes(data)
 
 
 class Decoder:

@@ -1,15 +1,21 @@
 """Read JSON Lines, and JSON documents."""
 
 import json
+import re
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from seatrial.metrics.files import TEXT_BYTES, Decoder, LineSplitter, Parser, read_document
-from seatrial.metrics.points import Dimensions, Malformed, PointTable, merge, quote
-from seatrial.metrics.rows import Rows, pop_key, require_step, to_label, to_number
+from seatrial.metrics.files import Decoder, LineSplitter, Parser, read_document
+from seatrial.metrics.points import Malformed, PointTable, merge, quote
+from seatrial.metrics.rows import Rows, pop_key, require_keys, to_label, to_number
+from seatrial.spec.series import NULL, is_null
 
 _TOO_DEEP = "it is nested too deeply, or holds a number of thousands of digits"
+_BLANKS = re.compile(r"[ \t\n\r]*")
+_FLAT_OBJECT = re.compile(r"\{[^][{}]*\}")
+MAX_VALUES = 30_000_000  # in one document
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,9 +40,10 @@ def _flatten(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 class JsonLinesParser(Parser):
     """Reads one writer's JSON Lines: flat or nested rows, or xlml's `metrics` and `dimensions`."""
 
-    def __init__(self, step: str | None) -> None:
-        self._step = step
-        self._rows = Rows(step)
+    def __init__(self, step: str | None, by: Sequence[str] | None) -> None:
+        self._step, self._by = step, by
+        self._rows = Rows(step, by)
+        self._rows.keeps_name = False
         self._lines: dict[str, LineSplitter] = {}
         self.table, self.skipped = self._rows.table, self._rows.skipped
 
@@ -50,10 +57,10 @@ class JsonLinesParser(Parser):
                 why = error if isinstance(error, Malformed) else _TOO_DEEP
                 raise Malformed(f"{url}, line {number}: {why}") from None
         if final:
-            require_step(self._step, url, [self._rows])
+            require_keys(self._step, self._by, url, [self._rows])
 
-    def finish(self) -> PointTable:
-        return self._rows.finish()
+    def finish(self, growing: bool = False) -> PointTable:
+        return self._rows.finish(growing)
 
 
 def _parse_line(text: str) -> dict[str, Any]:
@@ -75,9 +82,8 @@ def _add_line(rows: Rows, row: dict[str, Any]) -> None:
     metrics, given = pop_key(row, "metrics"), pop_key(row, "dimensions")
     if metrics is None and given is None:
         if (run := pop_key(row, "run_name")) is not None:
-            rows.optional["run_name"] = None  # a run's name is new every night
-        dimensions = () if run is None else (("run_name", to_label(run)),)
-        rows.add(_flatten(row), dimensions, strict=set(map(to_label, row)))
+            row["run_name"] = to_label(run)
+        rows.add(_flatten(row), strict=set(map(to_label, row)))
         return
     if not isinstance(metrics, dict) or not isinstance(given, dict | None):
         raise Malformed('write such a row as {"metrics": {name: number}, "dimensions": {name: value}}')
@@ -85,84 +91,134 @@ def _add_line(rows: Rows, row: dict[str, Any]) -> None:
     for name, value in metrics.items():
         if value is not None and to_number(value) is None:
             raise Malformed(f"the metric {quote(name)} is {quote(value)}; write a number, such as 1234.5")
-    rows.add(_flatten(row) | metrics, _dimensions(given or {}), strict=metrics)
-
-
-def _dimensions(given: dict[str, Any]) -> Dimensions:
-    return tuple(sorted((to_label(name), to_label(value)) for name, value in given.items()))
+    rows.add(
+        _flatten(row) | metrics,
+        {to_label(key): given[key] for key in given} if given else None,
+        strict=metrics,
+    )
 
 
 class JsonParser(Parser):
-    def __init__(self, step: str | None) -> None:
+    """Reads a document row by row, since Python's objects for all of it would take twenty times its size."""
+
+    def __init__(self, step: str | None, by: Sequence[str] | None) -> None:
         super().__init__()
-        self._step = step
+        self._step, self._by = step, by
+        self._lists = {".": Rows(step, None)}  # by path, each after the one that holds it
+        self._text, self._at = "", 0
 
     def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
-        if final:  # a document is whole only at the end
-            self.table, self.skipped = _read(url, self._step)
+        if not final:  # a document is whole only at the end
+            return
+        self._text = Decoder().decode(read_document(url), final=True)
+        try:
+            if self._text.count(",") > MAX_VALUES:
+                raise Malformed(f"it has over {MAX_VALUES:,} values; write less to it, or use JSON Lines")
+            self._add_root(
+                self._object(".", "") if self._next() == "{" else {"value": self._value(".", "value")}
+            )
+            if self._next():
+                raise json.JSONDecodeError("Extra data", self._text, self._at)
+            self._text = ""
+            tables = {path: rows.finish() for path, rows in self._lists.items()}
+        except json.JSONDecodeError as error:
+            self._text = ""
+            if error.msg == "Extra data" and error.doc.lstrip().find("\n") in range(error.pos):
+                lines = JsonLinesParser(self._step, self._by)  # MMEngine, for one, calls such a file .json
+                lines.read(url, chunks, final)
+                self.table, self.skipped = lines.finish(), lines.skipped
+                return
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            raise Malformed(
+                f"{url}, line {error.lineno}: it is not JSON ({cause}); correct the file"
+            ) from None
+        except Malformed as error:
+            raise Malformed(f"{url}: {error}") from None
+        except (RecursionError, ValueError):
+            raise Malformed(f"{url}: {_TOO_DEEP}") from None
+        require_keys(self._step, self._by, url, self._lists.values())
+        self.table = merge(tables, "list")
+        self.skipped = {name: why for rows in self._lists.values() for name, why in rows.skipped.items()}
+
+    def _add_root(self, fields: dict[str, Any]) -> None:
+        """Add the document's own row, and its lists of numbers. Those of one length share a list of steps."""
+        if _is_xlml_row(fields):
+            _add_line(self._lists["."], fields)
+            return
+        row = _flatten(fields)
+        by_length: dict[int, dict[str, array[float]]] = defaultdict(dict)
+        for name in [name for name, value in row.items() if isinstance(value, array)]:
+            values = row.pop(name)
+            by_length[len(values)][name] = values
+        self._lists["."].add(row, {})
+        for alike in by_length.values():
+            rows = self._lists.setdefault(next(iter(alike)), Rows(self._step, None))
+            for cells in zip(*alike.values(), strict=True):
+                rows.add({n: None if c != c and is_null(c) else c for n, c in zip(alike, cells, strict=True)})
+
+    def _object(self, path: str, prefix: str) -> dict[str, Any]:
+        """Read an object of a row at `path`. The lists of rows inside it are added, and left out of it."""
+        if _FLAT_OBJECT.match(self._text, self._at):
+            return dict(self._decode())
+        pairs = []
+        for _ in self._items("}"):
+            key = self._decode() if self._next() == '"' else self._expect('"')
+            self._expect(":")
+            pairs.append((key, self._value(path, prefix + to_label(key))))
+        return {key: value for key, value in _unique(pairs).items() if value is not ...}
+
+    def _value(self, path: str, key: str) -> Any:
+        """Read a value. A list of rows gives `...`, and a list of numbers outside any list gives an array."""
+        if (start := self._next()) != "[":
+            return self._object(path, f"{key}/") if start == "{" else self._decode()
+        inner, rows = key if path == "." else f"{path}/{key}", None
+        numbers = array("d")
+        others: list[Any] = []
+        for _ in self._items("]"):
+            if self._next() == "{":
+                if not (rows := self._lists.get(inner)):
+                    outer = None if path == "." else self._lists[path]
+                    rows = self._lists[inner] = Rows(self._step, self._by, outer)
+                if _is_xlml_row(fields := self._object(inner, "")):
+                    _add_line(rows, fields)
+                else:
+                    rows.add(_flatten(fields))
+                continue
+            item = self._value(path, key)
+            if path == "." and (number := NULL if item is None else to_number(item)) is not None:
+                numbers.append(number)
+            elif item is not None and len(others) < 100:  # enough for a dimension
+                others.append([] if isinstance(item, array) or item is ... else item)
+        if rows and not others and all(map(is_null, numbers)):
+            return ...
+        if rows:  # beside other values, its rows would be only a part of it
+            self._lists = {
+                at: each for at, each in self._lists.items() if not f"{at}/".startswith(f"{inner}/")
+            }
+        return numbers if numbers and not (others or rows) else others
+
+    def _items(self, end: str) -> Iterator[None]:
+        """Stop before each item of the list or object that begins here."""
+        self._at += 1
+        more = self._next() != end or not self._expect(end)
+        while more:
+            yield
+            more = self._expect(f",{end}") == ","
+
+    def _next(self) -> str:
+        self._at = _BLANKS.match(self._text, self._at).end()  # type: ignore[union-attr]
+        return self._text[self._at : self._at + 1]
+
+    def _expect(self, marks: str) -> str:
+        if not (mark := self._next()) or mark not in marks:
+            raise json.JSONDecodeError(f"Expecting {' or '.join(map(repr, marks))}", self._text, self._at)
+        self._at += 1
+        return mark
+
+    def _decode(self) -> Any:
+        value, self._at = _DECODER.raw_decode(self._text, self._at)
+        return value
 
 
-def _read(url: str, step: str | None) -> tuple[PointTable, dict[str, str]]:
-    """Return a document's series, and why each other field is not a metric."""
-    data = read_document(url)
-    lists: dict[str, Rows] = defaultdict(lambda: Rows(step))
-    try:
-        document = _DECODER.decode(Decoder().decode(data, final=True))
-        _add_object(lists, ".", document if isinstance(document, dict) else {"value": document}, ())
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and "\n" in error.doc[: error.pos].lstrip():
-            return _read_as_lines(url, data, step)  # MMEngine, for one, calls such a file .json
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise Malformed(f"{url}, line {error.lineno}: it is not JSON ({cause}); correct the file") from None
-    except Malformed as error:
-        raise Malformed(f"{url}: {error}") from None
-    except (RecursionError, ValueError):
-        raise Malformed(f"{url}: {_TOO_DEEP}") from None
-    require_step(step, url, lists.values())
-    tables = {path: rows.finish() for path, rows in lists.items()}
-    return merge(tables, "list"), {name: why for rows in lists.values() for name, why in rows.skipped.items()}
-
-
-def _read_as_lines(url: str, data: bytes, step: str | None) -> tuple[PointTable, dict[str, str]]:
-    reader = JsonLinesParser(step)
-    for start in range(0, len(data), TEXT_BYTES):
-        reader.feed(url, data[start : start + TEXT_BYTES], final=start + TEXT_BYTES >= len(data))
-    return reader.finish(), reader.skipped
-
-
-def _add_object(lists: dict[str, Rows], path: str, fields: dict[str, Any], inherited: Dimensions) -> None:
-    """Add an object as a row of the list at `path`, then the rows of each list inside it."""
-    rows, is_root = lists[path], path == "."
-    if isinstance(fields.get("metrics"), dict) and isinstance(fields.get("dimensions"), dict):
-        _add_line(rows, fields)
-        return
-    row = _flatten(fields)
-    inner = {key: row.pop(key) for key, value in list(row.items()) if _holds(value, dict)}
-    if is_root:
-        _add_columns(lists, {key: row.pop(key) for key, value in list(row.items()) if _is_column(value)})
-    names = () if is_root else rows.pop_names(row)
-    taken = dict(names)
-    names += tuple((f"_{name}" if name in taken else name, value) for name, value in inherited)
-    rows.add(row, names)
-    for key, items in inner.items():
-        for item in filter(None, items):
-            _add_object(lists, key if is_root else f"{path}/{key}", item, names)
-
-
-def _holds(value: Any, kind: Any) -> bool:
-    return isinstance(value, list) and value != [] and all(v is None or isinstance(v, kind) for v in value)
-
-
-def _is_column(value: Any) -> bool:
-    return _holds(value, int | float | str) and all(v is None or to_number(v) is not None for v in value)
-
-
-def _add_columns(lists: dict[str, Rows], columns: dict[str, list[Any]]) -> None:
-    """Add lists of numbers, as in a Keras history. Those of one length share a list of steps."""
-    by_length: dict[int, dict[str, list[Any]]] = defaultdict(dict)
-    for name, values in columns.items():
-        by_length[len(values)][name] = values
-    for alike in by_length.values():
-        rows = lists[next(iter(alike))]
-        for cells in zip(*alike.values(), strict=True):
-            rows.add(dict(zip(alike, cells, strict=True)))
+def _is_xlml_row(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("metrics"), dict) and isinstance(fields.get("dimensions"), dict)

@@ -1,6 +1,6 @@
 """Read JUnit XML reports: their counts and times, and whether they fail the test."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, fromstring
 
 from seatrial.metrics.files import Parser, read_document
@@ -8,18 +8,19 @@ from seatrial.metrics.points import Malformed
 from seatrial.spec.text import one_line
 
 MAX_NAMED = 10  # failing cases in one message
+_PROBLEMS = ("failure", "error")
 
 
 class JUnitParser(Parser):
     def __init__(self) -> None:
         super().__init__()
-        self.cases = 0
+        self.cases = self.passed = 0
         self.failed: list[tuple[str, str]] = []  # each case's name and message
         self.not_run: list[str] = []  # each case's reason
         self.is_pytest = False
 
     def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
-        """Read a report and count its cases, since the totals that it states may be absent or wrong."""
+        """Read a report and count its cases, since the totals that it states may be absent or too low."""
         if not final:
             return
         errors, seconds = 0, 0.0
@@ -28,16 +29,17 @@ class JUnitParser(Parser):
             if root.tag not in ("testsuites", "testsuite"):
                 raise ValueError(f"its root is {root.tag}")
             self.is_pytest = any(suite.get("name") == "pytest" for suite in root.iter("testsuite"))
-            # A suite whose set-up or tear-down failed counts as one more case.
-            for case in (*root.iter("testcase"), *filter(_problems, root.iter("testsuite"))):
+            for case in _cases(root):
                 name = one_line(case.get("name") or "unnamed", 200)
                 self.cases += 1
-                if problems := _problems(case):
-                    self.failed.append((name, _message(problems[0])))
-                    errors += problems[0].tag == "error"
+                if failure := _failure(case):
+                    self.failed.append((name, failure[1]))
+                    errors += failure[0] == "error"
                 elif (reason := _skip_reason(case)) is not None:
                     self.not_run.append(reason)
                     continue
+                elif case.find("skipped") is None:  # an expected failure is no pass
+                    self.passed += 1
                 if case.tag == "testcase" and (written := case.get("time")):
                     seconds += (time := _seconds(written))
                     label = ".".join(filter(None, [case.get("classname"), name]))
@@ -52,14 +54,40 @@ class JUnitParser(Parser):
             self.table.add(f"testsuite/{name}", None, value)
 
 
-def _problems(element: Element) -> list[Element]:
-    return [child for child in element if child.tag in ("failure", "error")]
+def _cases(root: Element) -> Iterator[Element]:
+    """Yield each case by its failure or else its last try, then each suite that failed outside its cases."""
+    for suite in root.iter():
+        tries: dict[object, Element] = {}
+        for case in suite.findall("testcase"):
+            key = (case.get("classname"), case.get("name"), case.get("file"))
+            if key not in tries or not _failure(tries[key]):
+                tries[key] = case
+        yield from tries.values()
+        if suite.tag in ("testsuite", "testsuites") and _failure(suite):
+            inside = (
+                each for tag in ("testcase", "testsuite") for each in suite.iter(tag) if each is not suite
+            )
+            if any(each.tag in _PROBLEMS for each in suite) or not any(map(_failure, inside)):
+                yield suite
+
+
+def _failure(element: Element) -> tuple[str, str] | None:
+    """Return whether a case or a suite has a `failure` or an `error`, or says that it has, with its message."""
+    if problem := next(((each.tag, _message(each)) for each in element if each.tag in _PROBLEMS), None):
+        return problem
+    if element.tag != "testcase":
+        stated = (key for key in ("failures", "errors") if int(element.get(key) or 0))
+        return next((("failure", f'it says {key}="{element.get(key)}"') for key in stated), None)
+    if not element.get("name") and not len(element):  # as `pytest.exit` leaves
+        return "error", "the run ended in the middle of it"
+    return ("failure", "") if element.get("status") in ("fail", "failed") else None
 
 
 def _skip_reason(case: Element) -> str | None:
     """Return why a case did not run, or None if it did."""
     if (skip := case.find("skipped")) is not None:
-        return None if skip.get("type") == "pytest.xfail" else _message(skip)
+        has_run = skip.get("type") == "pytest.xfail" and "[NOTRUN]" not in _message(skip)
+        return None if has_run else _message(skip)
     # absltest, GoogleTest and CTest say so only in an attribute.
     return "" if case.get("status") in ("notrun", "disabled") else None
 
@@ -83,7 +111,9 @@ def describe_failure(reports: Sequence[JUnitParser]) -> str | None:
     # Other tools write a report for each class, of which some may well be skipped whole.
     for run in [reports, *([report] for report in reports if report.is_pytest and report.cases)]:
         skipped = [reason for report in run for reason in report.not_run]
-        if run and len(skipped) == sum(report.cases for report in run):
+        if run and not any(report.passed for report in run):
+            if expected := sum(report.cases for report in run) - len(skipped):
+                return f"no case passed: {expected} failed as expected, and {len(skipped)} were skipped"
             if not skipped:
                 return "no case ran: the JUnit report holds none"
             why = f" ({skipped[0]})" if skipped[0] else ""

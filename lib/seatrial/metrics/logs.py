@@ -4,14 +4,17 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from itertools import chain
 from operator import itemgetter
 
 import numpy as np
 
 from seatrial.metrics.files import Decoder, Parser
-from seatrial.metrics.patterns import DIGITS, GROUPING, NOT_FINITE, widen
+from seatrial.metrics.patterns import DIGITS, DOUBT, GROUPING, NOT_FINITE, widen, without_doubt
 from seatrial.metrics.points import Dimensions, Malformed, PointTable, as_step, quote
+from seatrial.spec.search import Match, Search, TooSlow
+from seatrial.spec.series import NULL
 
 # A longer line is searched in overlapping pieces.
 PIECE = 16_384
@@ -34,15 +37,16 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HARD_SPACE = re.compile(r"(?<!\d)[\u00a0\u202f]|[\u00a0\u202f](?!\d)")  # between digits, it groups them
 _PUNCTUATION = " \t.,;:|%()[]{}'\""
 
-Match = re.Match[str]
-
 
 class LogParser(Parser):
     """Reads what one log printed. It takes bytes, and knows nothing of where they are stored."""
 
     def __init__(self, regex: str) -> None:
         super().__init__()
-        self._pattern = widen(regex)
+        self._pattern, self._names = Search(widen(regex)), list(re.compile(regex).groupindex)
+        self._sure = Search(without_doubt(widen(regex)))
+        self.doubts, self.doubtful_line = 0, ""  # how many lines nearly fit, and the last of them
+        self._otherwise: PointTable | None = None  # the table with those lines, once there are any
         self._takes_magnitude = bool(re.search(r"\)[(?:\[|]*[kKM]", regex))
         self._decoder = Decoder()
         self._line = 1  # the number of the line that has not ended
@@ -61,17 +65,21 @@ class LogParser(Parser):
             if len(self._held) > 2 * PIECE:
                 self._add_each(self._search(self._held, len(self._held) - OVERLAP))
                 self._held, self._searched = self._held[self._searched - _CONTEXT :], _CONTEXT
-        except Malformed as error:
+        except (Malformed, TooSlow) as error:
             raise Malformed(f"{url}, line {self._line}: {error}") from None
 
-    def finish(self) -> PointTable:
+    def finish(self, growing: bool = False) -> PointTable:
         return self.table.without_needless(["prefix"])
+
+    def otherwise(self) -> PointTable:
+        """Return the values if the lines that nearly fit are read too."""
+        return (self._otherwise or self.table).without_needless(["prefix"])
 
     def _search(self, line: str, stop: int) -> Iterator[Match]:
         """Yield the matches that start before `stop`, piece by piece, so that time stays linear."""
         while (start := self._searched) < stop:
             self._searched = stop if start + PIECE >= len(line) else min(stop, start + PIECE - OVERLAP)
-            for match in self._pattern.finditer(line, start, start + PIECE):
+            for match in self._pattern.matches(line, start, start + PIECE):
                 if match.start() >= self._searched:
                     break
                 self._searched = max(self._searched, match.end())
@@ -79,9 +87,15 @@ class LogParser(Parser):
 
     def _add_each(self, matches: Iterator[Match]) -> None:
         for match in matches:
-            found = {
-                name: _value(match, name) for name in self._pattern.groupindex if match[name] is not None
-            }
+            if match.groupdict().get(DOUBT) is not None:
+                # What the pattern takes as it is written comes first.
+                sure = self._sure.matches(match.string, match.start(), match.start() + PIECE)
+                if sure := [each for each in sure if each.start() < match.end()]:
+                    self._add_each(iter(sure))
+                else:
+                    self._add_doubtful(match)
+                continue
+            found = {name: _value(match, name) for name in self._names if match[name] is not None}
             for name in () if self._takes_magnitude else found:
                 if unit := _MAGNITUDE.match(match.string, match.end(name)):
                     raise Malformed(
@@ -90,11 +104,27 @@ class LogParser(Parser):
                     )
             step = as_step(found.pop("step")) if "step" in found else None
             for name, value in found.items():
-                self.table.add(name, step, value, _prefix(match))
+                for table in (self.table,) if self._otherwise is None else (self.table, self._otherwise):
+                    table.add(name, step, value, _prefix(match))
+
+    def _add_doubtful(self, match: Match) -> None:
+        """Add a line that nearly fits to the other reading. A word is a `null` there, once the values have begun."""
+        self.doubts, self.doubtful_line = self.doubts + 1, match.string[max(0, match.start() - OVERLAP) :]
+        table = self._otherwise = deepcopy(self.table) if self._otherwise is None else self._otherwise
+        found, dimensions = {name: NULL for name in self._names if match[name] is not None}, _prefix(match)
+        for name in found:
+            with suppress(Malformed):
+                found[name] = _value(match, name)
+        step = found.pop("step", NULL)
+        for name, value in found.items():
+            if value is not NULL or (name, dimensions) in table:
+                table.add(name, as_step(step) if step.is_integer() else None, value, dimensions)
 
     def _add_at_once(self, lines: list[str]) -> bool:
         """Add many lines column by column, which is faster. Return False if they need `_add_each`."""
-        matches = list(chain.from_iterable(map(self._pattern.finditer, filter(None, lines))))
+        matches = list(chain.from_iterable(map(self._pattern.matches, filter(None, lines))))
+        if DOUBT in self._pattern.pattern.groupindex and any(match[DOUBT] is not None for match in matches):
+            return False
         by_prefix: dict[Dimensions, list[Match]] = {(): matches} if matches else {}
         if _IN_PREFIX.search("".join({m.string[start - 1] for m in matches if (start := m.start())})):
             by_prefix = {}
@@ -102,7 +132,7 @@ class LogParser(Parser):
                 by_prefix.setdefault(_prefix(match), []).append(match)
         try:
             found = {
-                dimensions: {name: _column(alike, name) for name in self._pattern.groupindex}
+                dimensions: {name: _column(alike, name) for name in self._names}
                 for dimensions, alike in by_prefix.items()
             }
             steps = {key: _steps(columns.pop("step")) for key, columns in found.items() if "step" in columns}
@@ -110,10 +140,11 @@ class LogParser(Parser):
             return False
         for dimensions, columns in found.items():
             for name, values in columns.items():
-                points = self.table[name, dimensions]
-                count = len(points.steps)
-                points.steps.extend(steps.get(dimensions) or range(count, count + len(values)))
-                points.values.extend(values)
+                for table in (self.table,) if self._otherwise is None else (self.table, self._otherwise):
+                    points = table[name, dimensions]
+                    count = len(points.steps)
+                    points.steps.extend(steps.get(dimensions) or range(count, count + len(values)))
+                    points.values.extend(values)
         self._line += len(lines)
         return True
 

@@ -24,6 +24,7 @@ class Points:
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
     step_key: str | None = None
+    unit: str | None = None
 
 
 class PointTable(dict[Key, Points]):
@@ -46,7 +47,7 @@ class PointTable(dict[Key, Points]):
 
     def __missing__(self, key: Key) -> Points:
         if len(self) >= MAX_SERIES:
-            raise Malformed(f"over {MAX_SERIES:,} series; keep steps and times out of names and dimensions")
+            raise Malformed(f"over {MAX_SERIES:,} series; keep steps and times out of names, or give by=")
         return self.setdefault(key, Points())
 
 
@@ -79,9 +80,7 @@ def series_of(writers: Mapping[str, PointTable], dimension: str) -> list[Series]
     Writers' values are never mixed, or a good one could hide a bad one.
     """
     found = [
-        Series(
-            metric, np.asarray(p.steps, np.int64), np.asarray(p.values, np.float64), dict(pairs), p.step_key
-        )
+        Series(metric, np.asarray(p.steps), np.asarray(p.values), dict(pairs), p.step_key, p.unit)
         for (metric, pairs), p in merge(writers, dimension).items()
     ]
     unset = {s.metric for s in found if len(s.values) and is_null(s.values[0])}

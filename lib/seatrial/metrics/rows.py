@@ -1,38 +1,33 @@
-"""Turn the rows of a CSV or JSON file into series, and find their steps."""
+"""Turn the rows of a CSV or JSON file into series: find their steps, and what tells them apart."""
 
 import json
 import math
 import re
 import unicodedata
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from seatrial.metrics.points import Dimensions, Malformed, Points, PointTable, as_step, quote
+from seatrial.metrics.points import MAX_SERIES, Dimensions, Malformed, Points, PointTable, as_step, quote
 from seatrial.spec.errors import suggest
-from seatrial.spec.series import NULL
+from seatrial.spec.series import NULL, ROW
 
 FALLBACK_STEPS = ("global_step", "iteration", "iter", "epoch")
+NAMES = {"name", "model"}
 # Keys that say whose row it is. In rows with a step, other text is more often a note than a name.
-NAMING_KEYS = {
-    "name",
-    "run_name",
-    "run",
-    "model",
-    "dataset",
-    "split",
-    "phase",
-    "mode",
-    "stage",
-    "tag",
-    "metric",
-}
-# Dates, times and quantities differ from row to row, and name nothing.
-_NOT_A_NAME = re.compile(r"\d[-/.]\d+[-/.]\d|\d:\d\d|^\d{8}|^[\d.,]+ ")
+NAMING_KEYS = NAMES | {"run_name", "run", "dataset", "split", "phase", "mode", "stage", "tag", "metric"}
+_TIME_KEY = re.compile(r"(?i)(?:^|[\W_])(?:(?:date)?time(?:stamp)?|date|at|ts|eta|elapsed|duration)$")
+_TIME = re.compile(r"(?:\d{4}([-/])\d\d\1\d\d|(?:.*[ T_])?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:[ Z+-].{0,12})?)")
+_UNIT_KEY = re.compile(r"(?i)(?:^|[\W_])units?$")
 _NO_STEP = -(2**63)
+
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 def to_number(value: Any) -> float | None:
@@ -48,7 +43,7 @@ def to_label(value: Any) -> str:
     """Return one spelling for values that look the same, so that their rows stay in one series."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
-    return _normalized(value if isinstance(value, str) else json.dumps(value, sort_keys=True))
+    return _normalized(value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=list))
 
 
 @lru_cache(4096)
@@ -65,58 +60,114 @@ def pop_key(row: dict[str, Any], name: str) -> Any:
     return row.pop(keys[0]) if keys else None
 
 
-class Rows:
-    """The rows of one writer. `step` names the key that holds the step."""
+@lru_cache(4096)
+def _is_time(key: str, text: str) -> bool:
+    return bool(_TIME.fullmatch(text) or (_TIME_KEY.search(key) and re.search(r"\d", text)))
 
-    def __init__(self, step: str | None = None) -> None:
+
+@dataclass
+class _Labels:
+    """One key's text in each row, as an index into `texts`, or -1 where the row has none."""
+
+    texts: dict[str, int] = field(default_factory=dict)
+    codes: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def add(self, row: int, value: Any) -> None:
+        self.codes.extend([-1] * (row - len(self.codes)))
+        # Past the limit it can name no series, so its texts need not be kept.
+        text = to_label(value) if len(self.texts) <= MAX_SERIES else ""
+        self.codes.append(self.texts.setdefault(text, len(self.texts)))
+
+    def column(self, count: int) -> "_Column":
+        return _Column(
+            np.r_[np.array(self.codes, np.int64), np.full(count - len(self.codes), -1)], [*self.texts]
+        )
+
+
+@dataclass
+class _Column:
+    codes: Integers
+    texts: list[str]
+
+    def only(self, rows: Mask) -> "_Column":
+        return _Column(np.where(rows, self.codes, -1), self.texts)
+
+
+def _groups(columns: Iterable[Integers], count: int) -> Integers:
+    """Return a number for each row, which rows share if they are equal in all the columns."""
+    groups = np.zeros(count, np.int64)
+    for column in columns:
+        groups = np.unique(groups * count + np.unique(column, return_inverse=True)[1], return_inverse=True)[1]
+    return groups
+
+
+def _distinct(*columns: Integers) -> int:
+    return int(_groups(columns, len(columns[0])).max(initial=-1)) + 1
+
+
+class Rows:
+    """The rows of one writer, or of one list in a document. `step` and `by` are the source's.
+
+    Rows are *named* if they have no step, and have a name or differ in some text. Each is a series of its own.
+    """
+
+    def __init__(self, step: str | None, by: Sequence[str] | None, outer: "Rows | None" = None) -> None:
         self.table = PointTable()  # until `finish`, a point's step is the number of its row
         self.skipped: dict[str, str] = {}  # why each other field is not a metric
-        self.optional: dict[str, None] = {}  # dimensions that stay only where they tell series apart
-        self._step = to_label(step or "step").lower()
+        self.count = 0
+        self.keeps_name = True  # a benchmark keeps its name even if it is alone
+        self._step, self._by = (
+            to_label(step or "step").lower(),
+            None if by is None else list(map(to_label, by)),
+        )
         self._step_keys = [self._step] if step else ["step", *FALLBACK_STEPS]
         self._steps = {key: array("q") for key in self._step_keys}  # less those that are not whole
-        self._count = 0
+        self._texts: dict[str, _Labels] = {}  # which may turn out to tell rows apart
+        self._given: dict[str, _Labels] = {}  # which do, as `by` or the row itself says
+        self._stepped, self._guessed = bytearray(), bytearray()
+        self._outer, self._outer_rows = outer, array("q")  # the rows that hold these lists
+        self._names: dict[str, _Column] = {}
         self._numeric: set[str] = set()
 
-    def has_step_in(self, row: dict[str, Any]) -> bool:
-        return any(key.lower() in self._step_keys for key in row)
+    def has_step_in(self, keys: Iterable[str]) -> bool:
+        return any(key.lower() in self._step_keys for key in keys)
 
-    def pop_names(self, row: dict[str, Any]) -> Dimensions:
-        """Remove the text that says whose row this is, and return it as dimensions."""
-        has_step = self.has_step_in(row)
-        names = {}
-        for key, value in list(row.items()):
-            is_text = (
-                isinstance(value, str) and key not in self._numeric and key.lower() not in self._step_keys
-            )
-            if is_text and (
-                key.lower() in NAMING_KEYS
-                or not (has_step or to_number(value) is not None or _NOT_A_NAME.search(value))
-            ):
-                names[key] = to_label(row.pop(key))
-                if has_step or key.lower() != "name":  # a benchmark keeps its name even if it is alone
-                    self.optional[key] = None
-        return tuple(sorted(names.items()))
-
-    def add(self, row: dict[str, Any], dimensions: Dimensions = (), strict: Collection[str] = ()) -> None:
+    def add(
+        self, row: dict[str, Any], given: Mapping[str, Any] | None = None, strict: Collection[str] = ()
+    ) -> None:
         """Add a flat row. A `strict` key that is a number in one row must be one in all."""
+        stepped = self.has_step_in(row)
+        if self._by is not None:
+            known = {**(given or {}), **{key: row.pop(key) for key in self._by if key in row}}
+            given = {key: known[key] for key in self._by if known.get(key) is not None}
+        for key, value in (given or {}).items():
+            self._given.setdefault(key, _Labels()).add(self.count, value)
+        self._stepped.append(stepped)
+        self._guessed.append(given is None)
+        self._outer_rows.extend([self._outer.count] if self._outer else ())
         self._add_steps(row)
         for name, value in row.items():
-            if value is None:  # also how JavaScript, pandas and orjson write NaN
-                self.table.add(name, self._count, NULL, dimensions)
-            elif (number := to_number(value)) is not None:
+            number = to_number(value)
+            if isinstance(value, str) or (number is not None and name.lower() in NAMES):
+                is_name = name.lower() in NAMING_KEYS
+                is_text = (
+                    not _is_time(name, value) if number is None else not stepped and str(value).isdigit()
+                )
+                if is_name or is_text:
+                    self._texts.setdefault(name, _Labels()).add(self.count, value)
+                number = None if is_name else number
+            if number is not None:
                 self._numeric.add(name)
-                if name in self.optional:  # a row whose value is "OOM" must not pass on the others' values
-                    self.skipped.setdefault(name, "text in some rows")
-                self.table.add(name, self._count, number, dimensions)
+            if number is not None or value is None:  # null is also how JavaScript and orjson write NaN
+                self.table.add(name, self.count, NULL if number is None else number)
             elif name not in self.skipped:
                 self.skipped[name] = "a list inside a row" if isinstance(value, list) else quote(value)
-            if name in self.skipped and name in self._numeric and name in strict:
+            if name in strict and name in self.skipped and name in self._numeric:
                 raise Malformed(
                     f"{quote(name)} is a number in one row and {self.skipped[name]} in another; "
                     "write a number, or leave it out"
                 )
-        self._count += 1
+        self.count += 1
 
     def _add_steps(self, row: dict[str, Any]) -> None:
         found = {}
@@ -134,39 +185,152 @@ class Rows:
                     del self._steps[key]
         for key, steps in self._steps.items():
             if key in found:
-                steps.extend([_NO_STEP] * (self._count - len(steps)) + [found[key]])
+                steps.extend([_NO_STEP] * (self.count - len(steps)) + [found[key]])
 
-    @property
-    def has_step(self) -> bool:
-        return bool(self._steps[self._step])
+    def has_key(self, key: str) -> bool:
+        return bool(self._steps.get(key.lower())) or key in self._given
 
-    def finish(self) -> PointTable:
-        """Return the series so far. Rows may still be added afterwards."""
+    def finish(self, growing: bool = False) -> PointTable:
+        """Return the series so far. While rows may still be added, a named row may lack a value."""
+        if self._outer and not growing:
+            self._add_absent_lists(self._outer)
         steps = {
-            key: np.r_[np.array(column, np.int64), np.full(self._count - len(column), _NO_STEP)]
+            key: np.r_[np.array(column, np.int64), np.full(self.count - len(column), _NO_STEP)]
             for key, column in self._steps.items()
             if column
         }
-        kept = PointTable(
-            (key, self._with_steps(points, steps))
-            for key, points in self.table.items()
-            if key[0] not in self.skipped
-        )
-        return kept.without_needless(reversed(self.optional))
+        stepped = np.array(self._stepped, bool)
+        texts = {key: labels.column(self.count) for key, labels in self._texts.items()}
+        optional = self._find_names(texts, stepped, next(iter(steps.values()), None))
+        groups = _groups((column.codes for column in self._names.values()), self.count)
+        firsts = np.unique(groups, return_index=True)[1]
+        names = [self._names_of(row) for row in firsts[: MAX_SERIES + 1].tolist()]
+        if len(names) > MAX_SERIES:
+            raise Malformed(f"over {MAX_SERIES:,} rows have names of their own; for one curve, give by=[]")
+        results = {names[group] for group in np.unique(groups[~stepped]).tolist()} - {()}
+        units = [column for key, column in texts.items() if _UNIT_KEY.search(key)]
+        table = PointTable()
+        for (metric, _), points in self.table.items():
+            rows, values = np.array(points.steps, np.int64), np.array(points.values)
+            if metric in self.skipped or not len(rows):
+                continue
+            order = np.argsort(groups[rows], kind="stable") if self._names else np.arange(len(rows))
+            parts = np.split(order, np.flatnonzero(np.diff(groups[rows[order]])) + 1)
+            found = {names[groups[rows[part[0]]]]: part for part in sorted(parts, key=lambda part: part[0])}
+            for dimensions, part in found.items():
+                series = table[metric, dimensions]
+                self._fill(series, rows[part], values[part], steps)
+                used = {c.texts[code] for c in units for code in np.unique(c.codes[rows[part]]) if code >= 0}
+                series.unit = ", ".join(sorted(used)) or None
+            curves = [dimensions for dimensions, part in found.items() if stepped[rows[part[0]]]]
+            for dimensions in () if growing else _lacking(results, found, curves):
+                table.add(metric, 0, NULL, dimensions)
+        return table.without_needless(reversed(optional))
 
-    def _with_steps(self, points: Points, steps: Mapping[str, Any]) -> Points:
+    def _add_absent_lists(self, outer: "Rows") -> None:
+        """Add an empty row for each named row that has no such list, so that its values are missed."""
+        for row in np.setdiff1d(np.flatnonzero(~np.array(outer._stepped, bool)), self._outer_rows).tolist():
+            self._stepped.append(False)
+            self._guessed.append(False)
+            self._outer_rows.append(row)
+            self.count += 1
+
+    def _find_names(self, texts: Mapping[str, _Column], stepped: Mask, steps: Integers | None) -> list[str]:
+        """Find the columns that tell rows apart, and return those that stay only where they are needed."""
+        names = self._names = {key: labels.column(self.count) for key, labels in self._given.items()}
+        guessed = np.array(self._guessed, bool)
+        named = guessed & ~stepped
+        for key, column in self._outer._names.items() if self._outer else ():
+            inherited = _Column(column.codes[np.asarray(self._outer_rows)], column.texts)
+            names[f"_{key}" if key in texts or key in names else key] = inherited
+        named &= any(
+            _distinct(column.codes[named]) > 1 or (key.lower() in NAMES and (column.codes[named] >= 0).any())
+            for key, column in texts.items()
+        )
+        optional = [key for key in texts if key not in names]
+        for key in sorted(optional, key=lambda key: key.lower() not in NAMING_KEYS):
+            counts = key.lower() in NAMING_KEYS or (steps is not None and self._splits(texts[key], steps))
+            if ((column := texts[key].only(guessed if counts else named)).codes >= 0).any():
+                names[key] = column
+        if named.any() and self._tell_twins_apart(np.flatnonzero(named)):
+            return [k for k in optional if k.lower() not in NAMES and _distinct(texts[k].codes[named]) == 1]
+        return [key for key in optional if not (key.lower() == "name" and self.keeps_name and named.any())]
+
+    def _splits(self, column: _Column, steps: Integers) -> bool:
+        """Return whether a text differs between two values of one metric at one step."""
+        has_both = (column.codes >= 0) & (steps != _NO_STEP)
+        if len(column.texts) < 2 or _distinct(steps[has_both]) == has_both.sum():
+            return False
+        groups = _groups([steps, *(each.codes for each in self._names.values())], self.count)
+        metrics = (np.array(points.steps, np.int64) for points in self.table.values())
+        return any(
+            _distinct(groups[rows], column.codes[rows]) > _distinct(groups[rows])
+            for rows in (rows[has_both[rows]] for rows in metrics)
+        )
+
+    def _tell_twins_apart(self, rows: Integers) -> bool:
+        """Name the rows that share all their text by whole numbers, or else by place. Return whether any do."""
+        groups = _groups((column.codes[rows] for column in self._names.values()), len(rows))
+        if _distinct(groups) == len(rows):
+            return False
+
+        def name(key: str, numbers: Integers, given: Mask) -> None:
+            labels, codes = np.unique(numbers, return_inverse=True)
+            self._names[key] = _Column(np.full(self.count, -1), list(map(str, labels.tolist())))
+            self._names[key].codes[rows[given]] = codes[given]
+
+        whole = {}
+        for (key, _), points in self.table.items() if len(self.table) > 1 else ():
+            values = np.array(points.values)[np.isin(points.steps, rows)]
+            if len(values) == len(rows) and (np.abs(values) < 2**53).all() and not (values % 1).any():
+                whole[key] = values.astype(np.int64)
+        for key in sorted(
+            whole, key=lambda key: _distinct(whole[key])
+        ):  # settings repeat, and results do not
+            if _distinct(groups, whole[key]) > _distinct(groups):
+                groups = _groups([groups, whole[key]], len(rows))
+                name(key, whole[key], np.ones(len(rows), bool))
+        order = np.argsort(groups, kind="stable")
+        places = np.empty_like(order)
+        places[order] = np.arange(len(rows)) - np.searchsorted(groups[order], groups[order]) + 1
+        name(ROW, places, np.bincount(groups)[groups] > 1)
+        return True
+
+    def _names_of(self, row: int) -> Dimensions:
+        return tuple(
+            sorted((key, c.texts[c.codes[row]]) for key, c in self._names.items() if c.codes[row] >= 0)
+        )
+
+    def _fill(self, points: Points, rows: Integers, values: Any, steps: Mapping[str, Integers]) -> None:
         """Take the step's own key if any of the rows has it, or else the first fallback that all have."""
-        rows, chosen, used = np.array(points.steps, np.int64), np.arange(len(points.steps)), None
+        chosen = np.arange(len(rows))
         for key, column in steps.items():
             present = column[rows] != _NO_STEP
             if present.any() if key == self._step else present.all():
-                chosen, used = np.where(present, column[rows], chosen), key
+                chosen, points.step_key = (
+                    np.where(present, column[rows], chosen),
+                    None if key == "step" else key,
+                )
                 break
-        return Points(array("q", chosen.tobytes()), points.values, None if used == "step" else used)
+        points.steps.frombytes(chosen.tobytes())
+        points.values.frombytes(values.tobytes())
 
 
-def require_step(step: str | None, url: str, lists: Collection[Rows]) -> None:
-    """Refuse a `step=` that no row of a file has, as its values would be numbered from 0 in silence."""
-    known = {metric for rows in lists for metric, _ in rows.table}
-    if step and known and not any(rows.has_step for rows in lists):
-        raise Malformed(f"{url}: no row has the key {step!r} that step= names; {suggest(step, known)}")
+def _lacking(
+    results: set[Dimensions], found: Collection[Dimensions], curves: list[Dimensions]
+) -> list[Dimensions]:
+    """Return the named rows that lack a metric which others have."""
+    if not curves:
+        return [] if results.isdisjoint(found) else sorted(results.difference(found))
+    # Beside curves with steps, a named row is a header, unless it names a curve that is not there.
+    keys = {key for dimensions in curves for key, _ in dimensions}
+    shared = {tuple(pair for pair in dimensions if pair[0] in keys) for dimensions in results}
+    return sorted(each for each in shared.difference(found) if not any(set(each) <= set(c) for c in curves))
+
+
+def require_keys(step: str | None, by: Sequence[str] | None, url: str, lists: Collection[Rows]) -> None:
+    """Refuse a `step=` or `by=` that no row of a file has, as it would be ignored in silence."""
+    known = {name for rows in lists for name in (*(metric for metric, _ in rows.table), *rows.skipped)}
+    for option, key in (("step", step), *(("by", key) for key in by or ())):
+        if key and known and not any(rows.has_key(to_label(key)) for rows in lists):
+            raise Malformed(f"{url}: no row has the key {key!r} that {option}= names; {suggest(key, known)}")

@@ -3,8 +3,9 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -16,9 +17,10 @@ from seatrial.metrics.files import Parser, Tail, find_files, is_gzipped, short_n
 from seatrial.metrics.json_files import JsonLinesParser, JsonParser
 from seatrial.metrics.junit import JUnitParser, describe_failure
 from seatrial.metrics.logs import LogParser
-from seatrial.metrics.points import Malformed, Points, PointTable, series_of
+from seatrial.metrics.points import Malformed, Points, PointTable, as_step, quote, series_of
 from seatrial.spec.base import Listed, Regex, positional
-from seatrial.spec.series import Evidence, Reading, Series, Stream
+from seatrial.spec.functions import Function, name_of
+from seatrial.spec.series import NULL, Evidence, Reading, Series, Stream
 from seatrial.spec.sources import Glob, Source
 
 _MAXTEXT_PART = re.compile(r"metrics_step_\d+_to_step_\d+\.txt(\.gz)?$")
@@ -27,11 +29,13 @@ _MAXTEXT_PART = re.compile(r"metrics_step_\d+_to_step_\d+\.txt(\.gz)?$")
 class _Parsed(Source):
     """A source whose files, or whose logs if it has no path, are read by a `Parser` for each writer."""
 
+    is_bounded = True
     _suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that it reads in a folder
     _absent: ClassVar[str] = "no such file"
     _placeholders: ClassVar[dict[str, Any]] = {"path": "."}
 
     def read(self, evidence: Evidence) -> Reading:
+        """Bad data becomes the reading's `problem`, and errors of storage are raised."""
         scan = Scan(self, evidence)
         try:
             scan.advance(evidence.logs)
@@ -129,7 +133,7 @@ class Scan:
                 for key, p in table.items()
             )
 
-        tables = {writer: cut(parser.finish()) for writer, parser in self.parsers.items()}
+        tables = {writer: cut(parser.finish(growing=True)) for writer, parser in self.parsers.items()}
         return [series for series in self._source.series_of(tables, self.parsers) if series.metric == metric]
 
     def _chunks(self, url: str, parser: Parser) -> Iterator[bytes]:
@@ -189,6 +193,7 @@ class TensorBoard(_Parsed):
 class _RowSource(_Parsed):
     path: Glob
     step: str | None = Field(default=None, min_length=1)  # the key that holds the step
+    by: Annotated[tuple[str, ...], Listed] | None = None  # the keys that tell rows apart
 
 
 class JsonLines(_RowSource):
@@ -204,7 +209,7 @@ class JsonLines(_RowSource):
         return super().knows(url) or bool(_MAXTEXT_PART.search(url))
 
     def parser(self) -> Parser:
-        return JsonLinesParser(self.step)
+        return JsonLinesParser(self.step, self.by)
 
     def writer_of(self, url: str) -> str:
         return _joined_parts(url)
@@ -219,7 +224,7 @@ class Json(_RowSource):
     _suffixes = (".json",)
 
     def parser(self) -> Parser:
-        return JsonParser(self.step)
+        return JsonParser(self.step, self.by)
 
 
 class Csv(_RowSource):
@@ -231,11 +236,11 @@ class Csv(_RowSource):
     _suffixes = (".csv", ".tsv")
 
     def parser(self) -> Parser:
-        return CsvParser(self.step)
+        return CsvParser(self.step, self.by)
 
 
 class JUnit(_Parsed):
-    """JUnit XML reports. The test fails if a case failed, or if no case ran."""
+    """JUnit XML reports. The test fails if a case failed, or if none passed."""
 
     kind: Literal["junit"] = "junit"
     path: Glob
@@ -290,6 +295,46 @@ class LogPattern(_Parsed):
 
     def series_of(self, tables: Mapping[str, PointTable], parsers: Mapping[str, Any]) -> list[Series]:
         return super().series_of(tables, parsers) if self.path else series_of(tables, "log")
+
+    def _remarks(self, looked_in: str, parsers: Mapping[str, Any]) -> dict[str, Any]:
+        if not (lines := [parser.doubtful_line for parser in parsers.values() if parser.doubts]):
+            return {}
+        count = sum(parser.doubts for parser in parsers.values())
+        return {
+            "doubt": f"{count} line{'s' * (count > 1)} of the log nearly fit{'s' * (count == 1)} the pattern "
+            f"(to read such lines write \\S+ for the number, and to leave them out add more text): {lines[0]}",
+            "otherwise": self.series_of({name: each.otherwise() for name, each in parsers.items()}, parsers),
+        }
+
+
+class SourceFunction(Function, Source):
+    """A function of the user's in a test's `metrics`."""
+
+    def read(self, evidence: Evidence) -> Any:
+        return self.called(evidence)
+
+
+def read(source: Source, evidence: Evidence) -> Reading:
+    """Read any source, with evidence of its own."""
+    if isinstance(found := source.read(replace(evidence)), Reading):
+        return found
+    if not isinstance(found, Mapping):
+        raise Malformed(f"it returned {quote(found)}; return {{name: number}} or {{name: [(step, value)]}}")
+    table = PointTable()
+    for metric, values in found.items():
+        try:
+            is_curve = (
+                isinstance(values, Iterable)
+                and not isinstance(values, str)
+                and getattr(values, "ndim", 1) > 0
+            )
+            for step, value in values if is_curve else [(0, values)]:
+                table.add(str(metric), as_step(step), NULL if value is None else float(value))
+        except (TypeError, ValueError):
+            raise Malformed(
+                f"{metric} is {quote(values)}; give a number, or a list of (step, value)"
+            ) from None
+    return Reading(source, name_of(source), series_of({"": table}, ""))
 
 
 def _joined_parts(url: str) -> str:

@@ -1,18 +1,20 @@
 """The bases of the checks that a test applies. Seatrial's own are in `judge/`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field
 
 from seatrial.spec.base import Spec, positional
+from seatrial.spec.errors import suggest
 from seatrial.spec.functions import as_function
 from seatrial.spec.registry import Registry
 from seatrial.spec.result import CheckResult
 from seatrial.spec.sources import Source
 
 if TYPE_CHECKING:
-    from seatrial.spec.series import Evidence, Series
+    from seatrial.spec.series import Evidence, Reading, Series
 
 
 class BaseCheck(Spec):
@@ -20,8 +22,16 @@ class BaseCheck(Spec):
 
     kind: str
 
+    is_bounded: ClassVar[bool] = False  # whether it is sure to end; if not, it gets the test's time limit
+
     def judge(self, evidence: "Evidence") -> CheckResult:
         raise NotImplementedError
+
+    def earned(self, evidence: "Evidence") -> CheckResult:
+        """Return what `judge` says, under the rules that hold for every check of its sort."""
+        if not isinstance(result := self.judge(evidence), CheckResult):
+            raise TypeError(f"judge returned {result!r}; return self.result(passed, message, value)")
+        return result
 
     def following(self, rename: Callable[[str], str]) -> Self:
         """Return the check with a new id for each test that it names."""
@@ -54,6 +64,24 @@ class Check(BaseCheck):
     def golden_file(self) -> str | None:
         return None
 
+    def earned(self, evidence: "Evidence") -> CheckResult:
+        """A check fails if it has nothing to judge, or if a value after the warm-up is not finite."""
+        named = [s for reading in evidence.readings for s in reading.series if s.metric == self.metric]
+        if not named:
+            return result_for(self.metric, False, _missing(self.metric, evidence.readings))
+        if not self.among(named):
+            return result_for(self.metric, False, none_picked(self, [series.label for series in named]))
+        if not (result := super().earned(evidence)).passed and not math.isfinite(result.value or 0):
+            return result
+        for reading in evidence.readings:
+            for series in (
+                each.without_first(self.warm_up(reading.source)) for each in self.among(reading.series)
+            ):
+                if (index := series.first_not_finite()) is not None:
+                    message = f"{series.describe(index)}; it must be finite"
+                    return result_for(self.metric, False, message, float(series.values[index]))
+        return result
+
     def picks(self, metric: str, dimensions: dict[str, str]) -> bool:
         return metric == self.metric and getattr(self, "where", {}).items() <= dimensions.items()
 
@@ -76,6 +104,32 @@ def result_for(
     """Return a check's result, with any odd character in a metric's name shown as its escape."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
     return CheckResult(metric=metric, passed=passed, message=line, value=value, **fields)
+
+
+def _missing(metric: str, readings: "Sequence[Reading]") -> str:
+    if not readings:
+        return f"{metric} is missing: the test has no source of metrics; add metrics=[…]"
+    if problem := next((reading.problem for reading in readings if reading.problem), None):
+        return f"{metric} could not be read: {problem}"
+    for reading in readings:
+        if metric in reading.skipped:
+            return f"{metric} is not a number: in {reading.looked_in} it is {reading.skipped[metric]}"
+    places = " and ".join(reading.looked_in for reading in readings)
+    names = {series.metric for reading in readings for series in reading.series}
+    hint = suggest_metric(metric, names)
+    return f"{metric} is missing: looked in {places}" + (f"; {hint}" if names else "")
+
+
+def suggest_metric(metric: str, names: Collection[str]) -> str:
+    # To a person, "loss" is nearest to "learning/loss", however few letters they share.
+    same_end = [name for name in names if name.split("/")[-1].lower() == metric.split("/")[-1].lower()]
+    return f"did you mean {min(same_end)!r}?" if same_end else suggest(metric, names)
+
+
+def none_picked(check: Check, labels: Sequence[str]) -> str:
+    wanted = ", ".join(f"{name}={value}" for name, value in getattr(check, "where", {}).items())
+    there = ", ".join(labels[:5]) + (", …" if len(labels) > 5 else "")
+    return f"no series of {check.metric} has {wanted}; found {there}"
 
 
 AnyCheck = Annotated[BaseCheck, Registry("check"), BeforeValidator(as_function)]

@@ -1,13 +1,16 @@
-"""A function of the user's in a test: its steps, or one of its checks."""
+"""A function of the user's in a test: its steps, or one of its sources or checks."""
 
+import asyncio
 import inspect
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
 from datetime import date, timedelta
 from enum import Enum
 from functools import lru_cache, partial
 from pathlib import PurePath
 from re import Pattern
-from types import CodeType
+from types import CodeType, MappingProxyType, SimpleNamespace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,8 +18,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from seatrial.spec.names import fingerprint
 
-# Lists and the like are left out of a fingerprint, since a function may add to them as it runs.
 _CONSTANTS = (str, bytes, int, float, type(None), date, timedelta, PurePath, Pattern, Enum, range)
+_CONTAINERS = (list, dict, set, frozenset, MappingProxyType, SimpleNamespace)
 
 
 class Function(BaseModel):
@@ -26,8 +29,13 @@ class Function(BaseModel):
 
     kind: Literal["function"] = "function"
     name: str
-    fingerprint: str  # of its source, and of the constants and functions of its own file that it uses
+    fingerprint: str  # of its source, and of the values and functions of its own file that it uses
     call: SkipJsonSchema[Callable[..., Any] | None] = Field(default=None, exclude=True, repr=False)
+
+    def called(self, argument: Any) -> Any:
+        """Return what it returns, awaited if it is async. This blocks."""
+        assert self.call
+        return asyncio.run(returned) if inspect.iscoroutine(returned := self.call(argument)) else returned
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Function) and (self.name, self.fingerprint) == (
@@ -39,19 +47,24 @@ class Function(BaseModel):
         return hash(self.fingerprint)
 
 
+def name_of(part: Any) -> str:
+    """Return what a message calls a source or a check."""
+    return str(getattr(part, "name", None) or type(part).__name__)
+
+
 def as_function(value: Any) -> Any:
     """Return a callable as the fields of a `Function`, and anything else as it is."""
     return _fields_of(value) if callable(value) else value
 
 
 def as_steps(value: Any) -> Any:
-    if callable(value) and not inspect.iscoroutinefunction(_unwrapped(value)):
+    if callable(value) and not inspect.iscoroutinefunction(unwrapped(value)):
         raise ValueError("must be an async function; write `async def` and await Seatrial's tasks in it")
     return as_function(value)
 
 
 def _fields_of(call: Callable[..., Any]) -> dict[str, Any]:
-    inner = _unwrapped(call)
+    inner = unwrapped(call)
     name = getattr(inner, "__name__", type(inner).__name__)
     if inspect.isclass(call):
         raise ValueError(f"{name} is a class; call it, as in {name}(…)")
@@ -64,9 +77,9 @@ def _fields_of(call: Callable[..., Any]) -> dict[str, Any]:
     return {"kind": "function", "name": name, "fingerprint": fingerprint(*_parts(call, set())), "call": call}
 
 
-def _unwrapped(call: Any) -> Any:
+def unwrapped(call: Any) -> Any:
     """Return the function inside a partial, a decorator, or a Prefect task or flow."""
-    return _unwrapped(call.func) if isinstance(call, partial) else inspect.unwrap(call)
+    return unwrapped(call.func) if isinstance(call, partial) else inspect.unwrap(call)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[str]:
@@ -74,6 +87,12 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
         yield repr(value)
     elif isinstance(value, tuple):
         yield from (part for item in value for part in _parts(item, seen))
+    elif isinstance(value, _CONTAINERS) or (is_dataclass(value) and not inspect.isclass(value)):
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield from _parts(_contents(value), seen)
+    elif hasattr(type(value), "__array_interface__"):
+        yield from _parts(value.tolist(), set())
     elif isinstance(value, partial):
         yield from _parts((value.func, value.args, tuple(value.keywords.items())), seen)
     elif callable(value) and id(value) not in seen and not inspect.isclass(value):
@@ -87,19 +106,33 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
             yield from _parts((type(inner).__call__, _attributes(inner)), seen)
 
 
+def _contents(container: Any) -> tuple[Any, ...]:
+    """Return what a container holds now, so that a limit that is kept in one is part of a fingerprint."""
+    if isinstance(container, set | frozenset):
+        return tuple(sorted("\0".join(_parts(each, set())) for each in container))
+    if is_dataclass(container):
+        return tuple((each.name, getattr(container, each.name, None)) for each in fields(container))
+    container = vars(container) if isinstance(container, SimpleNamespace) else container
+    return tuple(container if isinstance(container, list) else container.items())
+
+
 def _attributes(instance: object) -> tuple[Any, ...]:
     return tuple(getattr(instance, "__dict__", {}).values())
 
 
 def _values_used_by(function: Any) -> tuple[Any, ...]:
-    named = [function.__globals__.get(name) for name in sorted(_names(function.__code__))]
+    code = function.__code__
+    # What it adds to as it runs is no part of what it asks.
+    grown = re.findall(r"(\w+)\.(?:append|add|extend)\(", _source(code))
+    named = [function.__globals__.get(name) for name in sorted(_names(code)) if name not in grown]
     own = [each for each in named if not callable(each) or _is_beside(each, function)]
-    captured = [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    captured = [cell.cell_contents for name, cell in cells if name not in grown and "empty" not in repr(cell)]
     return (*own, *captured, function.__defaults__, tuple((function.__kwdefaults__ or {}).values()))
 
 
 def _is_beside(other: Any, function: Any) -> bool:
-    return getattr(_unwrapped(other), "__globals__", None) is function.__globals__
+    return getattr(unwrapped(other), "__globals__", None) is function.__globals__
 
 
 def _names(code: CodeType) -> set[str]:

@@ -4,7 +4,7 @@ import datetime as dt
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from seatrial.spec.errors import Blame, Cause
 
@@ -22,6 +22,7 @@ class Measurement(_Stored):
     metric: str
     value: float
     dimensions: dict[str, str] = {}
+    unit: str | None = Field(default=None, exclude_if=lambda unit: unit is None)  # if its row has one
 
     @property
     def label(self) -> str:

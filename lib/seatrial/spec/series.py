@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -18,6 +19,7 @@ from seatrial.spec.sources import Reduce, Source
 # A JSON null is kept as a NaN with bits of its own. It fails a check as any NaN does, and can be named.
 _NULL_BITS = 0x7FF8_0000_6E75_6C6C
 NULL = float(np.int64(_NULL_BITS).view(np.float64))
+ROW = "row"  # the dimension of named rows that only their place tells apart
 
 
 def is_null(value: float) -> bool:
@@ -39,10 +41,18 @@ class Series:
     values: NDArray[np.float64]
     dimensions: dict[str, str] = field(default_factory=dict)
     step_key: str | None = None  # the key that gave the steps, if it was not `step`
+    unit: str | None = None
 
     @property
     def label(self) -> str:
         return Measurement(metric=self.metric, value=0, dimensions=self.dimensions).label
+
+    def describe(self, index: int) -> str:
+        return f"{self.label} is {shown(self.values[index])} at step {self.steps[index]}"
+
+    def from_step(self, first: int | None) -> "Series":
+        kept = slice(None) if first is None else self.steps >= first
+        return replace(self, steps=self.steps[kept], values=self.values[kept])
 
     def without_first(self, count: int) -> "Series":
         return replace(self, steps=self.steps[count:], values=self.values[count:])
@@ -72,10 +82,16 @@ class Series:
             return float(self.values[-1])
         if (index := self.first_not_finite()) is not None:
             return float(self.values[index])
+        values = self.values
+        if how in ("mean", "median") and (back := np.diff(self.steps) < 0).any():
+            # After a restart, a step's later values replace its earlier ones.
+            starts, (_, step) = np.r_[0, np.cumsum(back)], np.unique(self.steps, return_inverse=True)
+            np.maximum.at(latest := np.zeros(len(step), np.int64), step, starts)
+            values = values[starts == latest[step]]
         with np.errstate(over="ignore", invalid="ignore"):
-            value = getattr(np, how)(self.values)
+            value = getattr(np, how)(values)
         # Rounding can put the mean of equal values just past them, and so past a limit.
-        return float(np.clip(value, self.values.min(), self.values.max()) if np.isfinite(value) else value)
+        return float(np.clip(value, values.min(), values.max()) if np.isfinite(value) else value)
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,8 @@ class Reading:
     problem: str | None = None  # a file that is there but damaged or malformed
     skipped: dict[str, str] = field(default_factory=dict)  # why each other field is not a metric
     failure: str | None = None  # what a JUnit report says went wrong
+    doubt: str | None = None  # lines that can be read in two ways, with one of them and how to settle it
+    otherwise: list[Series] | None = None  # the series, if those lines are read
 
 
 def measure(readings: Sequence[Reading]) -> list[Measurement]:
@@ -98,10 +116,12 @@ def measure(readings: Sequence[Reading]) -> list[Measurement]:
         source = reading.source
         for whole in reading.series:
             series = whole.without_first(source.skip_first)
-            if len(series.values) and source.records(series.metric):
+            if len(series.without_nulls().values) and source.records(series.metric):
                 dimensions = series.dimensions | ({"source": str(number)} if series.label in measured else {})
                 value = series.reduced(source.reduce)
-                measurement = Measurement(metric=series.metric, value=value, dimensions=dimensions)
+                measurement = Measurement(
+                    metric=series.metric, value=value, dimensions=dimensions, unit=series.unit
+                )
                 measured[measurement.label] = measurement
     return list(measured.values())
 
@@ -119,6 +139,8 @@ class Evidence:
 
     output: str = ""
     hosts: int = 1
+    run_name: str = ""  # the attempt's $SEATRIAL_RUN_NAME
+    trial: bool = False
     readings: Sequence[Reading] = ()
     past: Sequence[Result] | None = ()  # one result a night, oldest first; None if the history cannot be read
     # By a golden file or another test's id: its curves, or why there are none.
@@ -129,8 +151,8 @@ class Evidence:
     read_log: Callable[[int], Iterator[str]] = lambda _: iter(())
 
     def series(self, check: Check) -> list[Series]:
-        """Return the series that a check picks, with their warm-up."""
-        return [series for reading in self.readings for series in check.among(reading.series)]
+        """Return a copy of each series that a check picks, with its warm-up."""
+        return [deepcopy(series) for reading in self.readings for series in check.among(reading.series)]
 
     @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:

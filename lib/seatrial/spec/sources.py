@@ -1,12 +1,13 @@
 """The base of the sources from which a test's metrics are read. Seatrial's own are in `metrics/`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from seatrial.spec.base import Listed, Spec
+from seatrial.spec.functions import as_function
 from seatrial.spec.registry import Registry
 
 if TYPE_CHECKING:
@@ -38,8 +39,10 @@ class Source(Spec):
     required: bool = True
     path: Glob | None = None  # with none, it is taken to read the test's logs
 
-    def read(self, evidence: "Evidence") -> "Reading":
-        """Read the metrics. Bad data becomes the reading's `problem`, and errors of storage are raised."""
+    is_bounded: ClassVar[bool] = False  # whether it is sure to end; if not, it gets the test's time limit
+
+    def read(self, evidence: "Evidence") -> "Mapping[str, Any] | Reading":
+        """Return each metric's number, or its list of `(step, value)`. An exception fails the test."""
         raise NotImplementedError
 
     def follow(self, evidence: "Evidence", metrics: Collection[str]) -> Any:
@@ -52,4 +55,4 @@ class Source(Spec):
         return matches(self.include or ["*"]) and not matches(self.exclude)
 
 
-AnySource = Annotated[Source, Registry("source")]
+AnySource = Annotated[Source, Registry("source"), BeforeValidator(as_function)]
