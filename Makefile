@@ -4,7 +4,7 @@ PINS := requirements.lock
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: demo test test-slow rehearsal soak bench bench-long lint setup pins
+.PHONY: demo test test-slow rehearsal soak bench bench-long lint setup pins trainers
 .DELETE_ON_ERROR:
 
 demo: setup
@@ -38,6 +38,13 @@ lint: setup
 	$(BIN)/lint-imports
 
 setup: .venv/installed
+
+trainers: .tools/trainers/installed
+
+# With pip, which takes a CPU build of PyTorch where it is set up to find one.
+.tools/trainers/installed: tests/trainers/requirements.txt
+	cmp -s $< $@ || { $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet -r $<; }
+	cp $< $@
 
 # Keeps the versions that still fit pyproject.toml. To move them all: make pins UPGRADE=--upgrade
 pins: | $(BIN)/uv

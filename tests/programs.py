@@ -16,4 +16,4 @@ def program(name):
     if path := shutil.which(name, path=os.pathsep.join(map(str, folders))):
         return path
     give_up = pytest.fail if os.environ.get("SEATRIAL_REQUIRE_PROGRAMS") else pytest.skip
-    return give_up(f"{name} is not installed; run .ci/install-programs")
+    return give_up(f"{name} is not installed; run .ci/install-programs and `make trainers`")
