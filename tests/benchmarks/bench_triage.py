@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from seatrial.triage.diagnosis import examine
-from seatrial.triage.leads import PassedLog
+from seatrial.triage.root_cause import PassedLog
 
 HOSTS, MEGABYTES = 64, 16
 PHRASES = re.compile(rb"(?i)error|out of memory|timed out")

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from seatrial import BadInput, Rule, Site, triage
-from seatrial.triage import leads
+from seatrial.triage import root_cause
 from seatrial.triage.diagnosis import examine
 
 STEPS = "".join(f"step {n}, loss: 2.5\n" for n in range(5))
@@ -171,9 +171,9 @@ def test_an_exit_code_is_explained_when_no_line_is(code, words):
 
 
 def test_a_passing_log_of_lines_that_all_differ_keeps_its_start_and_its_end(monkeypatch):
-    monkeypatch.setattr(leads, "MAX_LINES", 2)
+    monkeypatch.setattr(root_cause, "MAX_LINES", 2)
     words = [b"one", b"two", b"six", b"ten", b"last"]
-    passed = leads.PassedLog((word + b"\n") * 20_000 for word in words)
+    passed = root_cause.PassedLog((word + b"\n") * 20_000 for word in words)
     assert [word in passed for word in words] == [True, False, False, True, True]
 
 

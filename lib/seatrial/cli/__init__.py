@@ -33,7 +33,7 @@ COMMANDS = [
 ]
 # The module of each command that has none of its own name.
 MODULES = {"demo": "run", "status": "live", "cancel": "live", "compare": "history", "report": "history"}
-MODULES |= {"import-xlml": "init", "doctor": "plan"}
+MODULES |= {"import-xlml": "init", "doctor": "plan", "ui": "embedded"}
 for position, name in enumerate(COMMANDS):  # by name, so that only the chosen one is imported
     app.command(
         f"seatrial.cli.{MODULES.get(name, name)}:{name.replace('-', '_')}", name=name, sort_key=position

@@ -1,14 +1,19 @@
-"""Choose a command's Prefect server: one that the user names, or else a child process. Open its site."""
+"""Choose a command's Prefect server, which is a child process unless the user names one, and open its site."""
 
 import asyncio
 import atexit
 import os
 import secrets
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
 
 from seatrial.cli import output
 from seatrial.records.logs import last_lines
@@ -211,3 +216,37 @@ def site_of(ref: str | None) -> Site:
         if site.connects_by_blocks and isinstance(server, EmbeddedServer):
             server.wait_until_ready()
     return site
+
+
+def ui(*, port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = UI_PORT) -> None:
+    """Serve Prefect's UI on this folder's local runs, until Ctrl-C.
+
+    Parameters
+    ----------
+    port
+        The port on 127.0.0.1, or 0 for any that is free. Default: 4200.
+    """
+    try:
+        server = EmbeddedServer(port)
+    except OSError as error:
+        raise BadInput(
+            f"cannot listen on port {port}: {error.strerror}; choose another with --port"
+        ) from None
+    server.start(ui=True)
+    server.wait_until_ready()
+    print(f"Prefect's UI is at {server.url}. Press Ctrl-C to stop it.")
+    print(f"Its password, until then, is {server.password}", flush=True)
+    try:
+        raise server.wait_until_stopped()
+    except KeyboardInterrupt:
+        return
+
+
+def own_command() -> str:
+    """Return how this user can call Seatrial, whether or not its environment is active."""
+    script = Path(sys.executable).with_name("seatrial")
+    if shutil.which("seatrial"):
+        return "seatrial"
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m seatrial"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))

@@ -11,9 +11,8 @@ from cyclopts import Parameter
 
 from seatrial import clock
 from seatrial.cli import options, output
-from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site
+from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site, own_command
 from seatrial.cli.stopping import run_until_stopped
-from seatrial.cli.ui import own_command
 from seatrial.history.nights import is_red
 from seatrial.plan.definition import RunOptions, parse_keep
 from seatrial.plan.workdir import pack

@@ -24,7 +24,7 @@ STOP_SECONDS = 10  # for which the logs of a workload that is being deleted are 
 
 
 @dataclass
-class _File:
+class _StoredFile:
     """One stored file, to which a replay adds only what is not there yet."""
 
     url: str
@@ -43,8 +43,8 @@ class _File:
 
 @dataclass
 class _Log:
-    text: _File
-    masks: _File  # see records/logs.py
+    text: _StoredFile
+    masks: _StoredFile  # see records/logs.py
     resume: tuple[int, str, int] | None = None  # the text's length, the backend's cursor, the masks' length
     held: bytes = b""  # what may be the start of a secret or of a report
     cut_short: bool = False
@@ -106,7 +106,7 @@ class LogWriter:
 
     def _open(self, name: str) -> _Log:
         url = log_url(self._folder, name)
-        self._logs[name] = _Log(_File(url), _File(masks_url(url)))
+        self._logs[name] = _Log(_StoredFile(url), _StoredFile(masks_url(url)))
         return self._logs[name]
 
     def _take(self, log: _Log, data: bytes) -> bytes:

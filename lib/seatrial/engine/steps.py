@@ -9,7 +9,7 @@ from seatrial.engine.attempts import entry_of
 from seatrial.engine.monitor import StopCondition, monitor
 from seatrial.engine.run import Run
 from seatrial.orchestration.signals import uninterrupted
-from seatrial.records.logs import Lines, stored_logs, unmasked
+from seatrial.records.logs import LineSplitter, stored_logs, unmasked
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.events import Event, Output, Started, Tick, Waiting, host_of
 from seatrial.spec.workload import Workload
@@ -43,7 +43,7 @@ async def interrupt_host(run: Run, workload: Workload, host: int) -> bool:
 class _LineSearch(StopCondition):
     def __init__(self, run: Run, workload: Workload, pattern: re.Pattern[str], host: int | None) -> None:
         self._masker, self._output, self._pattern, self._host = run.masker, workload.output, pattern, host
-        self._lines: dict[str, Lines] = defaultdict(Lines)
+        self._lines: dict[str, LineSplitter] = defaultdict(LineSplitter)
         self.match: re.Match[str] | None = None
 
     async def in_stored_logs(self, urls: Mapping[str, str], lengths: Mapping[str, int]) -> bool:

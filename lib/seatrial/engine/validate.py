@@ -29,8 +29,7 @@ from seatrial.spec.test import Test
 from seatrial.spec.text import one_line, shortened
 from seatrial.spec.workload import Workload
 from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, examine
-from seatrial.triage.leads import PassedLog
-from seatrial.triage.root_cause import TIMED_OUT
+from seatrial.triage.root_cause import TIMED_OUT, PassedLog
 
 T = TypeVar("T")
 

@@ -116,7 +116,7 @@ def unmasked(url: str, masker: Masker, end: int | None = None) -> Iterator[bytes
             return
 
 
-class Lines:
+class LineSplitter:
     """Splits a growing log into lines, which end at LF, CRLF or CR, and drops colours. A very long line is cut up."""
 
     def __init__(self) -> None:
@@ -134,7 +134,7 @@ class Lines:
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[str]:
-    splitter = Lines()
+    splitter = LineSplitter()
     for chunk in chunks:
         yield from splitter.feed(chunk)
     yield from splitter.feed(b"", final=True)

@@ -8,10 +8,18 @@ from seatrial.spec.outcome import ScriptEnd
 from seatrial.spec.rules import Rule
 from seatrial.spec.text import printable, shortened
 from seatrial.triage import patterns
-from seatrial.triage.leads import PassedLog, form_of, new_lines
 from seatrial.triage.matches import Matches, gather, pattern_of
 from seatrial.triage.patterns import Priority
-from seatrial.triage.root_cause import FATAL, Ending, RootCause, find_root_cause, has_recovered
+from seatrial.triage.root_cause import (
+    FATAL,
+    Ending,
+    PassedLog,
+    RootCause,
+    find_root_cause,
+    form_of,
+    has_recovered,
+    new_lines,
+)
 from seatrial.triage.scan import CONTEXT_BYTES, Line, table_for
 
 HEADLINE_CHARACTERS = 400

@@ -12,7 +12,7 @@ from typing import Literal
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.triage import patterns
 from seatrial.triage.patterns import Pattern, Priority
-from seatrial.triage.scan import Line, PatternTable, Scan, is_exception
+from seatrial.triage.scan import Line, PatternTable, ScannedLog, is_exception
 
 _CONNECTIONS = (
     patterns.HTTP_STATUS,
@@ -67,7 +67,7 @@ def pattern_of(hit: Line) -> Pattern:
     return hit.pattern
 
 
-def gather(table: PatternTable, scan: Scan, script: ScriptEnd | None) -> Matches:
+def gather(table: PatternTable, scan: ScannedLog, script: ScriptEnd | None) -> Matches:
     """Return the evidence in a scanned log. `script` is what bash reported when the script failed."""
     indexes = "".join(hit.message for hit in scan.hits if hit.pattern is patterns.PACKAGE_INDEX)
     has_details = any(hit.message.startswith("E  ") for hit in scan.hits)
@@ -157,7 +157,7 @@ def _chains(hits: list[Line]) -> dict[int, list[Line]]:
 
 
 def _assign_blame(
-    hit: Line, chain: list[Line], scan: Scan, indexes: str, script: ScriptEnd | None
+    hit: Line, chain: list[Line], scan: ScannedLog, indexes: str, script: ScriptEnd | None
 ) -> Pattern:
     """Return the line's pattern, with the blame that its context shows."""
     pattern = pattern_of(hit)
@@ -184,7 +184,7 @@ def _is_http_client(hit: Line, chain: list[Line]) -> bool:
     return any(re.search(r"urllib|http", line.message, re.IGNORECASE) for line in (hit, *chain))
 
 
-def _peer_finished(hit: Line, scan: Scan) -> bool:
+def _peer_finished(hit: Line, scan: ScannedLog) -> bool:
     """Return whether another rank had just finished, which leaves this one waiting by the program's mistake."""
     earlier = [line for line in scan.tail if line.offset < hit.offset][-25:]
     for line in reversed(earlier):
@@ -196,7 +196,7 @@ def _peer_finished(hit: Line, scan: Scan) -> bool:
     return False
 
 
-def _holder_is_own(hit: Line, scan: Scan, script: ScriptEnd | None) -> bool:
+def _holder_is_own(hit: Line, scan: ScannedLog, script: ScriptEnd | None) -> bool:
     """Return whether the process that holds the accelerator is one of the test's."""
     holder = re.search(r"in use by (?:process|pid)\D{0,12}(\d{1,10})", hit.message)
     if holder and script:

@@ -183,7 +183,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,20}[a-zA-Z]")
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScannedLog:
     """The lines of one log that matched a pattern, and its last lines."""
 
     hits: list[Line]
@@ -241,7 +241,7 @@ class PatternTable:
             return pattern
         return None if harmless in found or (warning in found and not pattern.in_warnings) else pattern
 
-    def scan(self, chunks: Iterable[bytes], known: Container[bytes] = ()) -> Scan:
+    def scan(self, chunks: Iterable[bytes], known: Container[bytes] = ()) -> ScannedLog:
         """Read a log. A line in `known` is not a hit, but for pip's list of indexes, which is only context."""
         first: dict[Pattern, list[Line]] = {}
         latest: dict[Pattern, deque[Line]] = {}
@@ -269,7 +269,7 @@ class PatternTable:
             tail.extend(_last_lines(block, offset))
             offset, previous = offset + len(block), block[-CONTEXT_BYTES:]
         hits = chain(*first.values(), *latest.values())
-        return Scan(sorted(hits, key=lambda hit: hit.offset), list(tail))
+        return ScannedLog(sorted(hits, key=lambda hit: hit.offset), list(tail))
 
 
 table_for = lru_cache(maxsize=4)(PatternTable)

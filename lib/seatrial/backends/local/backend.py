@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from seatrial import storage
 from seatrial.backends.base import Backend, Finding, Request, Resource, check_host
-from seatrial.backends.local.folder import MARK, Folder
-from seatrial.backends.local.monitor import Monitor
+from seatrial.backends.local.folder import MARK, EventReader, Folder
 from seatrial.retry import Backoff, Pauses
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, Output
@@ -90,8 +89,8 @@ class LocalBackend(Backend):
 
     async def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
         with _as_infra_errors(f"follow {workload.name}", self._root):
-            monitor = Monitor(Folder(self._root / workload.name), cursors, _max_restarts(workload))
-            async with aclosing(monitor.events()) as events:
+            reader = EventReader(Folder(self._root / workload.name), cursors, _max_restarts(workload))
+            async with aclosing(reader.events()) as events:
                 async for event in events:
                     yield event
 
@@ -126,9 +125,9 @@ class LocalBackend(Backend):
 
     async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
         if await self._stop(workload.name, lambda: None):
-            monitor = Monitor(Folder(self._root / workload.name), cursors, 0)
+            reader = EventReader(Folder(self._root / workload.name), cursors, 0)
             for host in range(workload.test.replicas):
-                for output in monitor.output(f"host-{host}", finished=False):
+                for output in reader.output(f"host-{host}", finished=False):
                     yield output
 
     async def delete(self, name: str) -> None:

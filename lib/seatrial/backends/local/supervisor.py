@@ -31,7 +31,7 @@ if sys.platform == "linux":
     import ctypes
 
 
-class Job:
+class LocalJob:
     def __init__(self) -> None:
         job = marshal.loads(sys.stdin.buffer.read())
         self.folder: str = job["folder"]
@@ -64,7 +64,7 @@ class Job:
 
 
 class HostRunner:
-    def __init__(self, job: Job, host: int, orders: int) -> None:
+    def __init__(self, job: LocalJob, host: int, orders: int) -> None:
         self.job, self.host, self.orders = job, host, orders
         self.log = os.open(f"{job.folder}/host-{host}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         self.last_output = 0.0
@@ -279,7 +279,7 @@ def kill_descendants() -> None:
             time.sleep(0.002)
 
 
-def run_hosts(job: Job) -> set[int]:
+def run_hosts(job: LocalJob) -> set[int]:
     """Run all hosts to their end, and return their runners' exit codes."""
     # A runner that reads a byte stops its host. One that reads the end knows that the workload is lost.
     orders, give_orders = os.pipe()
@@ -311,7 +311,7 @@ def should_restart(codes: set[int]) -> bool:
     return codes <= set(RESULTS) and (INTERRUPTED in codes or (RESTARTABLE in codes and FAILED not in codes))
 
 
-def supervise(job: Job) -> None:
+def supervise(job: LocalJob) -> None:
     adopt_orphans()
     restarts = 0
     while should_restart(run_hosts(job)) and restarts < job.max_restarts:
@@ -324,7 +324,7 @@ def supervise(job: Job) -> None:
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    job = Job()
+    job = LocalJob()
     # From this line on no `provision` starts it again.
     job.begin()
     if not os.fork():
