@@ -109,7 +109,7 @@ async def test_a_nightly_is_waited_for_and_then_never_moves(site, registry, clus
 
 
 async def test_tests_that_wait_for_one_image_share_its_lookups(registry, tokens, tmp_path):
-    targets = {"gke": SimpleNamespace(kind="gke")}
+    targets = {"gke": SimpleNamespace(pulls_images=True)}
     site = SimpleNamespace(google=lambda: Google(tokens.credentials, registry.endpoints), targets=targets)
     record = RunRecord(f"{tmp_path}/", "run")
     await record.open(datetime.now(UTC).date())
