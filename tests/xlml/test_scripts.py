@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from seatrial.xlml import render, scripts
+from seatrial.xlml import convert, repository
 from seatrial.xlml.child.marks import mark
 
 VALUE = "a-value"
@@ -27,15 +27,15 @@ def bash(script, *options):
     ],
 )
 def test_a_variable_gives_what_the_pasted_value_gave(script):
-    rewritten = scripts.with_variables(
+    rewritten = convert.with_variables(
         script.replace("@", mark("secret", "V")), lambda _, name: f"${{{name}}}"
     )
     assert bash(rewritten) == bash(script.replace("@", VALUE))
 
 
 def test_a_variable_in_a_quoted_here_document_is_refused():
-    with pytest.raises(scripts.Unportable):
-        scripts.with_variables(f"cat <<'END'\n{mark('run')}\nEND", lambda *_: "$V")
+    with pytest.raises(convert.Unportable):
+        convert.with_variables(f"cat <<'END'\n{mark('run')}\nEND", lambda *_: "$V")
 
 
 @pytest.mark.parametrize(
@@ -51,11 +51,11 @@ def test_a_variable_in_a_quoted_here_document_is_refused():
 )
 def test_a_script_means_what_it_meant_after_xpks_command_line(script):
     received, _ = bash(f"V='$V'; printf %s '{script}'")
-    assert bash(scripts.with_old_options(scripts.through_xpk(script), False), "-euo", "pipefail") == bash(
+    assert bash(convert.with_old_options(convert.through_xpk(script), False), "-euo", "pipefail") == bash(
         received
     )
 
 
 @pytest.mark.parametrize("text", ['a\n"""\\', "a\n'\\'\"", "\n\r\t{x}\\n\x0c", 'a\n""""b""', "one line"])
 def test_any_script_survives_as_a_string_literal(text):
-    assert eval(render._long_string(text)) == text
+    assert eval(repository._long_string(text)) == text

@@ -18,21 +18,38 @@ if TYPE_CHECKING:
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform", "https://www.googleapis.com/auth/userinfo.email"]
 BACKOFF = Backoff(first=0.5, tries=6)
 MEMBER = '--member "serviceAccount:$ACCOUNT"'
-_TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
-class GoogleError(InfraError):
+class HttpError(InfraError):
+    """An error response. It is worth a retry if its status, or the caller, says that it is transient."""
+
+    def __init__(self, status: int, message: str, transient: bool = False) -> None:
+        self.status, transient = status, transient or status in (408, 429, 500, 502, 503, 504)
+        super().__init__(message, "network" if transient else "config", retry=transient)
+
+
+class GoogleError(HttpError):
     """An error response from a Google API."""
 
     def __init__(self, response: httpx.Response) -> None:
-        self.status = response.status_code
         try:
             self.detail = str(response.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             self.detail = response.text[:500]
-        transient = self.status in _TRANSIENT
-        message = f"{response.request.method} {response.url.path} gave {self.status}: {self.detail}"
-        super().__init__(message, "network" if transient else "config", retry=transient)
+        status = response.status_code
+        super().__init__(
+            status, f"{response.request.method} {response.url.path} gave {status}: {self.detail}"
+        )
+
+
+@contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress the error responses that have one of these statuses."""
+    try:
+        yield
+    except HttpError as error:
+        if error.status not in statuses:
+            raise
 
 
 def on_project(project: str, role: str, member: str = MEMBER) -> str:

@@ -1,27 +1,314 @@
-"""Bring Prefect's server in line with a project, sparing what people have edited there."""
+"""Bring the objects on Prefect's server in line with a project, sparing what people have edited there.
 
+Each kind is read and written as a flat set of fields. What was last written tells a change from an edit.
+"""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Literal
+from typing import Any, ClassVar, Literal
 from uuid import UUID
 
 import httpx
 from prefect import get_client
 from prefect.blocks.core import Block
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.exceptions import ObjectLimitReached, ObjectUnsupported
-from pydantic import Field
+from prefect.client.schemas import actions
+from prefect.client.schemas.objects import DeploymentSchedule
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.schemas.automations import AutomationCore
+from prefect.exceptions import ObjectLimitReached, ObjectNotFound, ObjectUnsupported
+from pydantic import Field, ValidationError
 
-from seatrial.deploy.merge import Merge, digest, merge
-from seatrial.deploy.objects import KINDS, Automation, Deployment, Limit, Pool, ServerObject, SiteBlock
 from seatrial.deploy.prefect_yaml import SCHEDULE_SLUG
-from seatrial.deploy.project import Json, Project, read_automations
+from seatrial.deploy.project import DeployedFlow, Json, Project, read_automations
 from seatrial.engine.capacity import lock_name
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
-from seatrial.site.model import Site
-from seatrial.spec.errors import InfraError
+from seatrial.site import model
+from seatrial.site.block import Site
+from seatrial.site.python_files import invalid_fields
+from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.text import one_line
+
+
+@dataclass
+class ServerObject(ABC):
+    kind: ClassVar[str]
+    from_code: ClassVar[tuple[str, ...]] = ()  # fields that nobody edits, so they are always written
+    client: SyncPrefectClient
+    name: str
+
+    def read(self) -> Json | None:
+        with suppress(ObjectNotFound):
+            return self._read()
+        return None
+
+    @abstractmethod
+    def _read(self) -> Json | None: ...
+
+    @abstractmethod
+    def write(self, fields: Json, live: Json | None) -> None: ...
+
+
+class SiteBlock(ServerObject):
+    """The site's block. Each target is one field, so an edit of one holds up no change to another."""
+
+    kind = "site"
+
+    @staticmethod
+    def fields(site: model.Site) -> Json:
+        fields = site.model_dump(mode="json")
+        targets = {f"targets.{name}": target for name, target in fields["targets"].items()}
+        return {name: fields[name] for name in Site.model_fields if name != "targets"} | targets
+
+    def site(self, fields: Json) -> Site:
+        given = {name: value for name, value in fields.items() if value is not None}
+        targets = {
+            name.partition(".")[2]: given.pop(name) for name in list(given) if name.startswith("targets.")
+        }
+        try:
+            return Site.model_validate({"targets": targets} | given)
+        except ValidationError as error:
+            fix = "correct the block, or pass --overwrite"
+            raise BadInput(
+                *(f"site {self.name!r}: {each}; {fix}" for each in invalid_fields(error))
+            ) from None
+
+    def _read(self) -> Json:
+        data = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug()).data
+        try:
+            return self.fields(Site.model_validate(data))
+        except ValidationError:
+            return data
+
+    def write(self, fields: Json, live: Json | None) -> None:
+        site = self.site(fields)
+        site.save(self.name, overwrite=True)
+        if live is not None and live.keys() - self.fields(site).keys():
+            # Saving merges, and would leave behind a field that Site does not have.
+            saved = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug())
+            data = {name: saved.data[name] for name in Site.model_fields}
+            self.client.update_block_document(
+                saved.id, actions.BlockDocumentUpdate(data=data, merge_existing_data=False)
+            )
+
+
+class WorkPool(ServerObject):
+    kind = "pool"
+
+    def _read(self) -> Json:
+        pool = self.client.read_work_pool(self.name)
+        if pool.type != "kubernetes":
+            raise BadInput(
+                f"work pool {self.name!r} is of type {pool.type}, not kubernetes; delete or rename it"
+            )
+        return {"template": pool.base_job_template}
+
+    def write(self, fields: Json, live: Json | None) -> None:
+        template = fields["template"]
+        if live is None:
+            pool = actions.WorkPoolCreate(name=self.name, type="kubernetes", base_job_template=template)
+            self.client.create_work_pool(pool)
+        else:
+            self.client.update_work_pool(self.name, actions.WorkPoolUpdate(base_job_template=template))
+
+
+class Limit(ServerObject):
+    kind = "limit"
+
+    def _read(self) -> Json:
+        limit = self.client.read_global_concurrency_limit_by_name(self.name)
+        return {"limit": limit.limit, "active": limit.active}
+
+    def write(self, fields: Json, live: Json | None) -> None:
+        if live is None:
+            self.client.create_global_concurrency_limit(
+                actions.GlobalConcurrencyLimitCreate(name=self.name, **fields)
+            )
+        else:
+            self.client.update_global_concurrency_limit(
+                self.name, actions.GlobalConcurrencyLimitUpdate(**fields)
+            )
+
+
+class Deployment(ServerObject):
+    """A deployment. Only the schedule with our slug is managed."""
+
+    kind = "deployment"
+    from_code = ("entrypoint", "parameter_openapi_schema")
+
+    @staticmethod
+    def fields(entry: DeployedFlow, job_variables: Json, active: bool) -> Json:
+        schedule = CronSchedule(cron=entry.cron, timezone="UTC") if entry.cron else None
+        return {
+            "entrypoint": entry.entrypoint,
+            "description": entry.flow.description or "",
+            "parameters": entry.parameters,
+            "parameter_openapi_schema": _without_empty_parts(entry.flow.parameters.model_dump_for_openapi()),
+            "tags": entry.tags,
+            "work_pool_name": entry.pool,
+            "paused": False,
+            "schedule": schedule and schedule.model_dump(mode="json"),
+            "schedule.active": active if schedule else None,
+        } | {f"job_variables.{name}": value for name, value in job_variables.items()}
+
+    def id(self) -> UUID | None:
+        with suppress(ObjectNotFound):
+            return self.client.read_deployment_by_name(self.name).id
+        return None
+
+    def _read(self) -> Json:
+        live = self.client.read_deployment_by_name(self.name)
+        ours = self._our_schedule(live)
+        return {
+            "entrypoint": live.entrypoint,
+            "description": live.description or "",
+            "parameters": live.parameters,
+            "parameter_openapi_schema": _without_empty_parts(live.parameter_openapi_schema or {}),
+            "tags": sorted(live.tags),
+            "work_pool_name": live.work_pool_name,
+            "paused": live.paused,
+            "schedule": ours and ours.schedule.model_dump(mode="json"),
+            "schedule.active": ours and ours.active,
+        } | {f"job_variables.{name}": value for name, value in live.job_variables.items()}
+
+    def write(self, fields: Json, live: Json | None) -> None:
+        plain = {name: value for name, value in fields.items() if not name.startswith(("schedule", "job_"))}
+        plain["job_variables"] = {
+            name.partition(".")[2]: value
+            for name, value in fields.items()
+            if name.startswith("job_variables.") and value is not None
+        }
+        if live is None:
+            flow, _, name = self.name.partition("/")
+            self.client.create_deployment(
+                self.client.create_flow_from_name(flow), name, pull_steps=[], **plain
+            )
+        saved = self.client.read_deployment_by_name(self.name)
+        if live is not None:
+            # Naming the pool again would move the deployment to its default queue.
+            if plain["work_pool_name"] == live["work_pool_name"]:
+                del plain["work_pool_name"]
+            self.client.update_deployment(saved.id, actions.DeploymentUpdate(**plain))
+        self._write_schedule(saved, fields["schedule"], bool(fields["schedule.active"]))
+
+    def pause_schedules(self, dry_run: bool) -> list[str]:
+        """Pause every schedule, whoever added it. Return the slugs of those that were active."""
+        saved = self.client.read_deployment_by_name(self.name)
+        active = [schedule for schedule in saved.schedules if schedule.active]
+        for schedule in [] if dry_run else active:
+            self.client.update_deployment_schedule(saved.id, schedule.id, active=False)
+        return [schedule.slug or str(schedule.id) for schedule in active]
+
+    def _write_schedule(self, saved: DeploymentResponse, schedule: Json | None, active: bool) -> None:
+        ours = self._our_schedule(saved)
+        if schedule is None:
+            if ours:
+                self.client.delete_deployment_schedule(saved.id, ours.id)
+            return
+        new = actions.DeploymentScheduleCreate.model_validate(
+            {"schedule": schedule, "active": active, "slug": SCHEDULE_SLUG}
+        )
+        if ours:
+            self.client.update_deployment_schedule(saved.id, ours.id, active=active, schedule=new.schedule)
+        else:
+            body = [new.model_dump(mode="json", exclude_unset=True)]
+            self.client.request(
+                "POST", "/deployments/{id}/schedules", path_params={"id": saved.id}, json=body
+            )
+
+    @staticmethod
+    def _our_schedule(deployment: DeploymentResponse) -> DeploymentSchedule | None:
+        return next((each for each in deployment.schedules if each.slug == SCHEDULE_SLUG), None)
+
+
+def _without_empty_parts(schema: Json) -> Json:
+    """Remove the empty parts that `prefect deploy` writes into a parameter schema."""
+    return {name: part for name, part in schema.items() if part}
+
+
+class Automation(ServerObject):
+    kind = "automation"
+
+    @staticmethod
+    def fields(automation: AutomationCore) -> Json:
+        fields = automation.model_dump(
+            mode="json", include=set(AutomationCore.model_fields) - {"name", "owner_resource"}
+        )
+        for name in ("after", "expect", "for_each"):  # sets, which come in any order
+            fields["trigger"].get(name, []).sort()
+        return fields
+
+    def _read(self) -> Json | None:
+        found = self.client.read_automations_by_name(self.name)
+        return self.fields(found[0]) if found else None
+
+    def write(self, fields: Json, live: Json | None) -> None:
+        automation = AutomationCore(name=self.name, **fields)
+        if live is None:
+            self.client.create_automation(automation)
+        else:
+            self.client.update_automation(self.client.read_automations_by_name(self.name)[0].id, automation)
+
+
+KINDS: dict[str, type[ServerObject]] = {
+    each.kind: each for each in (SiteBlock, WorkPool, Limit, Deployment, Automation)
+}
+
+
+@dataclass(frozen=True)
+class Merge:
+    fields: Json  # as they should be on the server
+    written: dict[str, str]  # a digest of each, to remember
+    changed: list[str]  # for people
+    kept: list[str]  # where the server differs, and is left so
+
+
+def merge(wanted: Json, live: Json, written: dict[str, str], overwrite: bool) -> Merge:
+    """Merge the wanted fields into the live ones. A field that is absent counts as None."""
+    result = Merge({}, {}, [], [])
+    for name in wanted | live:
+        new, old = wanted.get(name), live.get(name)
+        last = written.get(name, digest(None))
+        edited = old != new and digest(old) != last
+        differences = list(_differences(name, old, new))
+        if edited and not overwrite:
+            result.fields[name], result.written[name] = old, last
+            result.kept.extend(path for path, _, _ in differences)
+        else:
+            result.fields[name], result.written[name] = new, digest(new)
+            # What someone typed into the UI may be a secret, so it is never shown.
+            result.changed.extend(
+                f"{path}: {'(edited)' if edited else _brief(before)} → {_brief(after)}"
+                for path, before, after in differences
+            )
+    return result
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in new | old:
+            yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(f"{path}.{index}", *pair)
+    elif old != new:
+        yield path, old, new
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:99]}…"
 
 
 class Ledger(Block):
@@ -91,7 +378,7 @@ class _Deploy:
         site = self._site_block(project.site) if save_site else project.site
         self._ledger.production = site.production
         for name, template in project.pools.items():
-            self._pool(Pool(client, name), {"template": template})
+            self._pool(WorkPool(client, name), {"template": template})
         for name, target in site.targets.items():
             if target.capacity:
                 self._sync(Limit(client, lock_name(self._site, name)), {"limit": 1, "active": True})
@@ -108,12 +395,12 @@ class _Deploy:
         if not self._dry_run and (now.production, now.written) != (before.production, before.written):
             now.save(self._site, overwrite=True)
 
-    def _site_block(self, site: Site) -> Site:
+    def _site_block(self, site: model.Site) -> Site:
         """Save the site's block, and return the site with the edits that were made on the server."""
         block = SiteBlock(self._client, self._site)
         return block.site(self._sync(block, block.fields(site)).fields)
 
-    def _pool(self, pool: Pool, wanted: Json) -> None:
+    def _pool(self, pool: WorkPool, wanted: Json) -> None:
         """Save a work pool, unless another production site has written it."""
         key = _key(pool)
         writers = {name: ledger for name, ledger in self._others.items() if key in ledger.written}

@@ -37,7 +37,7 @@ async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[F
         _guarded("output", asyncio.to_thread(_output, site), f"{writable} output"),
         _guarded("history", asyncio.to_thread(_history, site, plans), f"{writable} history"),
         *(
-            _guarded(f"secret {name}", _secret(site, name), "check that Prefect answers")
+            _guarded(f"secret {name}", site.load_secret(name), "check that Prefect answers")
             for name in sorted(secrets)
         ),
         *(
@@ -46,7 +46,7 @@ async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[F
         ),
     ]
     checks += [
-        _guarded(f"notifications {name}", _notifier(site, name), "check that Prefect answers")
+        _guarded(f"notifications {name}", site.load_notifier(name), "check that Prefect answers")
         for name in sorted(set(site.notify.values()))
     ]
     for target in sorted({workload.test.target for workload in workloads}):
@@ -61,7 +61,7 @@ async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[F
     return findings
 
 
-async def _guarded(subject: str, work: Awaitable[list[Finding] | None], fix: str) -> list[Finding]:
+async def _guarded(subject: str, work: Awaitable[object], fix: str) -> list[Finding]:
     """Run one check, and turn its error or its hang into a finding."""
     try:
         async with asyncio.timeout(CHECK_SECONDS):
@@ -73,11 +73,9 @@ async def _guarded(subject: str, work: Awaitable[list[Finding] | None], fix: str
         return [Finding(subject, problem, own_fix) if problem else Finding(subject, own_fix, fix)]
     except Exception as error:
         return [Finding(subject, explain(error), fix)]
-    return (
-        [replace(part, subject=f"{subject}: {part.subject}") for part in parts]
-        if parts
-        else [Finding(subject)]
-    )
+    if isinstance(parts, list) and parts:
+        return [replace(part, subject=f"{subject}: {part.subject}") for part in parts]
+    return [Finding(subject)]
 
 
 def _output(site: Site) -> None:
@@ -92,14 +90,6 @@ def _history(site: Site, plans: Sequence[Plan]) -> None:
         history = site.open_history(dataset)
         history.check_writable()
         history.read(since=datetime.now(UTC).date())
-
-
-async def _secret(site: Site, name: str) -> None:
-    await site.load_secret(name)
-
-
-async def _notifier(site: Site, name: str) -> None:
-    await site.load_notifier(name)
 
 
 async def _image(site: Site, image: str) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from seatrial.deploy.project import Entry, Json, Project
+from seatrial.deploy.project import DeployedFlow, Json, Project
 
 PATH = Path("prefect.yaml")
 SCHEDULE_SLUG = "cron"
@@ -30,7 +30,7 @@ def _header(project: Project) -> str:
     )
 
 
-def _deployment(entry: Entry, project: Project) -> Json:
+def _deployment(entry: DeployedFlow, project: Project) -> Json:
     schedule: Json = {"slug": SCHEDULE_SLUG, "cron": entry.cron, "timezone": "UTC"}
     # Without `active`, a new schedule is active and one that was paused stays so.
     if not entry.is_active_on(project.site):

@@ -1,8 +1,11 @@
-"""Read what a repository deploys to a site: its flows, and the files in deployments/. This needs no server."""
+"""Read and check what a repository deploys to a site: its flows, and deployments/. This needs no server."""
 
+import posixpath
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from string import Template
 from typing import Any
 from uuid import UUID
@@ -13,18 +16,19 @@ from prefect.events.schemas.automations import AutomationCore
 from pydantic import TypeAdapter, ValidationError
 
 from seatrial.backends import registry
-from seatrial.deploy.volumes import lost_with_the_pod
 from seatrial.flows.bisect import bisect
 from seatrial.flows.digest import digest, suite_tag
 from seatrial.flows.discover import FLOWS, find_suites
 from seatrial.flows.janitor import janitor
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
+from seatrial.orchestration.compat import job_manifest
 from seatrial.plan.build import make_plan
 from seatrial.plan.validation import in_settings
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.site.python_files import invalid_fields
 from seatrial.spec.errors import BadInput, InfraError, suggest
+from seatrial.storage import is_url
 
 Json = dict[str, Any]
 
@@ -44,7 +48,7 @@ ESSENTIAL = ("janitor", "revive")  # without them, hardware may be left running
 
 
 @dataclass(frozen=True)
-class Entry:
+class DeployedFlow:
     """A flow to deploy. The deployment is named after the site, so sites never overwrite each other's."""
 
     flow: Flow[..., Any]
@@ -62,7 +66,7 @@ class Entry:
 @dataclass(frozen=True)
 class Project:
     site: Site
-    entries: list[Entry]
+    entries: list[DeployedFlow]
     pools: dict[str, Json]
     job_variables: Json
     warnings: list[str]
@@ -92,7 +96,7 @@ def read_project(site: Site) -> Project:
             (problems if name in ESSENTIAL else warnings).append(lack)
             continue
         parameters = {"site": site.name} if "site" in flow.parameters.properties else {}
-        entries.append(Entry(flow, f"{file}:{name}", DEFAULT_POOL, cron, ["upkeep"], parameters))
+        entries.append(DeployedFlow(flow, f"{file}:{name}", DEFAULT_POOL, cron, ["upkeep"], parameters))
     problems += [
         f"{entry.flow.name}: {POOLS} has no work pool {entry.pool!r}; {suggest(entry.pool, pools)}"
         for entry in entries
@@ -136,14 +140,14 @@ def read_automations(site: str, revive_id: UUID) -> list[AutomationCore]:
     return automations
 
 
-def _suite_entry(suite: Suite, site: Site) -> Entry:
+def _suite_entry(suite: Suite, site: Site) -> DeployedFlow:
     definition = suite.definition
     module = sys.modules[definition.function.__module__]
     variable = next(name for name, value in vars(module).items() if value is suite)
     file = Path(str(module.__file__)).relative_to(Path.cwd())
     tags = sorted({suite_tag(site.name), definition.team, *definition.tags})
     pool = definition.work_pool or DEFAULT_POOL
-    return Entry(suite, f"{file}:{variable}", pool, definition.cron, tags, {"site": site.name})
+    return DeployedFlow(suite, f"{file}:{variable}", pool, definition.cron, tags, {"site": site.name})
 
 
 def _check(suite: Suite, site: Site) -> list[str]:
@@ -199,3 +203,45 @@ def _read(path: Path, shape: Any, **values: str) -> Any:
         raise BadInput(
             *(f"{path}: {problem.removeprefix(': ')}" for problem in invalid_fields(error))
         ) from None
+
+
+_OF_ONE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+
+
+def lost_with_the_pod(
+    site: Site, pool: str, template: dict[str, Any], values: dict[str, Any]
+) -> Iterator[str]:
+    """Yield a problem for each of the site's stores that the flow pods of a work pool would not share."""
+    mounts = _mounts(template, values)
+    or_mount = f"or give an absolute path on a volume that the work pool {pool!r} mounts"
+    if not is_url(site.output_root) and not _is_shared(site.output, mounts):
+        yield (
+            f"site {site.name!r} keeps its output on a flow pod's disk, so Retry would run every test again "
+            f"and an evicted run could not re-attach; set output='gs://…', {or_mount}"
+        )
+    if site.history.kind == "sqlite" and not _is_shared(site.history.path, mounts):
+        yield (
+            f"site {site.name!r} keeps its history on a flow pod's disk, which ends with the run; "
+            f"set history=BigQueryHistory(…), {or_mount}"
+        )
+
+
+def _mounts(template: dict[str, Any], values: dict[str, Any]) -> dict[str, bool]:
+    """Return each mount path of the flow's container, and whether it is writable and outlasts the pod."""
+    with suppress(LookupError, TypeError, AttributeError):  # a template without them
+        variables = template["variables"]["properties"]
+        defaults = {name: each["default"] for name, each in variables.items() if "default" in each}
+        job = job_manifest(template, defaults | values)
+        pod = job["spec"]["template"]["spec"]
+        lasting = {each["name"] for each in pod["volumes"] if each.keys() - {"name", *_OF_ONE_POD}}
+        return {
+            mount["mountPath"]: mount["name"] in lasting and not mount.get("readOnly")
+            for mount in pod["containers"][0]["volumeMounts"]
+        }
+    return {}
+
+
+def _is_shared(path: str | None, mounts: dict[str, bool]) -> bool:
+    place = PurePosixPath(posixpath.normpath(path or "."))
+    holders = [mount for mount in mounts if place.is_relative_to(mount)]
+    return bool(holders) and mounts[max(holders, key=len)]

@@ -1,1 +1,1 @@
-"""Frozen descriptions of tests, workloads and results. No I/O, but for xlml_file."""
+"""Frozen descriptions of tests, workloads and results. No I/O, but for xlml."""

@@ -166,9 +166,9 @@ class Test(Spec):
     @classmethod
     def from_xlml(cls, path: str | os.PathLike[str], *, target: str, **overrides: Any) -> Self:
         """Return the test in one of xlml's compiled Jsonnet configs. See docs/from-xlml.md."""
-        from seatrial.spec import xlml, xlml_file
+        from seatrial.spec import xlml
 
-        return cls(**xlml.fields(xlml_file.read(path), os.fspath(path), {"target": target, **overrides}))
+        return cls(**xlml.fields(xlml.read(path), os.fspath(path), {"target": target, **overrides}))
 
     @classmethod
     def _owner(cls, fields: dict[str, Any]) -> str:

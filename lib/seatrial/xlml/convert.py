@@ -1,7 +1,9 @@
-"""Turn one recorded call to xlml's API into a test and its target."""
+"""Turn one recorded call to xlml's API into a test and its target, and rewrite its scripts to mean the same."""
 
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +16,70 @@ from seatrial.spec.sources import Source
 from seatrial.spec.target import Target
 from seatrial.spec.test import Test
 from seatrial.spec.xlml import gpu_name, job_script
-from seatrial.xlml import scripts
 from seatrial.xlml.child.marks import MARK, mark, parse
-from seatrial.xlml.scripts import Unportable
+
+# A here-document, an escape, a quoted string or a comment.
+_QUOTED = re.compile(
+    r"""(?<!<)<<-?[ ]*(?P<quote>['"\\]?)(?P<end>\w+)['"]?[^\n]*(?P<body>\n.*?)^\t*(?P=end)$"""
+    r"""|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)\#[^\n]*""",
+    re.DOTALL | re.MULTILINE,
+)
+# These cannot fail to any purpose, or end by SIGPIPE.
+_HARMLESS_PIPE = re.compile(
+    r"\b(yes|echo|printf|ls|cat|grep|cut|sort|head|tail|awk|sed|tr)\b[^|;&\n]*\|(?!\|)"
+)
+
+
+class Unportable(Exception):
+    """A test cannot be imported. The message says why."""
+
+
+def with_variables(script: str, variable: Callable[[str, str], str]) -> str:
+    """Replace each mark by the shell's expansion for its kind and detail, also inside single quotes."""
+    spans = list(_QUOTED.finditer(script))
+
+    def replace(found: re.Match[str]) -> str:
+        expansion = variable(*parse(found))
+        span = next((each for each in spans if each.start() < found.start() < each.end()), None)
+        if span and span["quote"] and found.start() > span.start("body"):
+            raise Unportable(f"it needs {expansion} in a quoted here-document")
+        return f"'\"{expansion}\"'" if span and span[0][0] == "'" else expansion
+
+    return MARK.sub(replace, script)
+
+
+def with_old_options(script: str, has_secrets: bool) -> str:
+    """Turn off what `set -euo pipefail` adds to xlml's shell. A trace would print secrets, so those get none."""
+    if not (found := re.match(r"set -xue[;\n]?", script)):
+        return f"set +eu +o pipefail\n{script}"
+    return f"set {'-ue' if has_secrets else '-xue'} +o pipefail\n{script[found.end() :]}"
+
+
+def through_xpk(script: str) -> str:
+    """Return what a pod received of a script, with one command a line where that changes nothing."""
+    # xlml puts it between single quotes on xpk's command line, so its own single quotes are consumed.
+    with suppress(ValueError):
+        [script] = shlex.split(f"'{script}'")
+    if re.search(r"\(\(|<<|;[;&]|\$\{[^}]*;|\$'|\"[^\"]*\$\([^)]*\"", script):
+        return script
+    pattern = rf"{_QUOTED.pattern}|(?P<semicolon>;(?! *(?:do|then)\b) *)"
+    return re.sub(
+        pattern, lambda found: "\n" if found["semicolon"] else found[0], script, flags=_QUOTED.flags
+    )
+
+
+def hides_a_failure(script: str) -> bool:
+    """Return whether a command that matters has its exit status replaced by a pipe's."""
+    return bool(re.search(r"(?<!\|)\|(?!\|)", _HARMLESS_PIPE.sub("", script)))
+
+
+def as_glob(regex: str) -> str:
+    """Return the glob for a regular expression that is matched from the start of a name."""
+    glob = regex.removeprefix("^").replace(".*", "*").replace(".+", "?*").replace("\\.", ".")
+    if re.search(r"[\\^$+|()\[\]]|\{\d", glob.removesuffix("$")):
+        raise Unportable(f"its metrics are found by the regular expression {regex}, which is no glob")
+    return glob[:-1] if glob.endswith("$") else glob.rstrip("*") + "*"
+
 
 Json = dict[str, Any]
 OS_LOGIN: Json = {"ssh_user": "your_os_login_user", "os_login_key": "OS_LOGIN_SSH_PRIVATE_KEY"}
@@ -60,7 +123,7 @@ class Call:
             fields = {"timeout": self.config["timeout"] or NO_TIMEOUT} | fields
             fields |= {key: timedelta(seconds=fields[key]) for key in ("timeout", "queue_timeout")}
             texts = {key: self._script(fields[key]) for key in ("setup", "run") if fields.get(key)}
-            fields |= {key: scripts.with_old_options(text, bool(self.secrets)) for key, text in texts.items()}
+            fields |= {key: with_old_options(text, bool(self.secrets)) for key, text in texts.items()}
             if "image" in fields:
                 fields["image"] = self._template(fields["image"], ("date", "param"))
             test = Test(
@@ -98,7 +161,7 @@ class Call:
         )
         if sent.get("use_vertex_tensorboard"):
             self.notes.append("no Vertex AI TensorBoard is set up for it")
-        run = scripts.through_xpk(sent["run_cmds"])
+        run = through_xpk(sent["run_cmds"])
         if setup := self.config["set_up_cmds"]:
             self.notes.append("its set_up_cmds, which xlml never sent to xpk, now run first, in its shell")
             run = _prefixed(run, setup)
@@ -189,15 +252,15 @@ class Call:
                 yield JsonLines(self._path(folder, lines["file_location"]))
             if summary := config.get("tensorboard_summary"):
                 location = summary["file_location"]
-                location = scripts.as_glob(location) if summary.get("use_regex_file_location") else location
+                location = as_glob(location) if summary.get("use_regex_file_location") else location
                 # Some commits pass on the base folder in place of this step's result.
                 for step in self.named("generate_tb_file_location"):
                     location = "{base_output_directory}/{run_name}/tensorboard".format(**step["args"])
                 yield TensorBoard(
                     self._path(folder, location),
                     reduce=_REDUCE[summary["aggregation_strategy"]],
-                    include=[*map(scripts.as_glob, summary["include_tag_patterns"] or [])],
-                    exclude=[*map(scripts.as_glob, summary["exclude_tag_patterns"] or [])],
+                    include=[*map(as_glob, summary["include_tag_patterns"] or [])],
+                    exclude=[*map(as_glob, summary["exclude_tag_patterns"] or [])],
                 )
             if config.get("profile"):
                 self.notes.append("the metrics of its XProf profile are not read")
@@ -208,7 +271,7 @@ class Call:
         return re.sub(r"^\{output\}/*(?=[^/])|(?<=[^:]/)/+", "", path)
 
     def _script(self, script: str) -> str:
-        return scripts.with_variables(script.replace(f"{self.id}-{_TIME}", _TIME), self._variable)
+        return with_variables(script.replace(f"{self.id}-{_TIME}", _TIME), self._variable)
 
     def _variable(self, kind: str, detail: str) -> str:
         """Return the shell's expansion for a mark."""

@@ -1,26 +1,173 @@
-"""Turn the recorded DAGs into suites, and note all that does not carry over."""
+"""Turn the recorded DAGs, with their edges and custom steps, into suites, and note all that does not carry over."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
 from pathlib import PurePath
 from statistics import mode
 
+from seatrial.judge.own_checks import LogContains
 from seatrial.plan import validation
 from seatrial.site.model import Site
 from seatrial.spec.names import slug
 from seatrial.spec.target import Target
 from seatrial.spec.test import Test
-from seatrial.xlml import steps
-from seatrial.xlml.child.marks import in_words, mark
-from seatrial.xlml.convert import Call, Json
+from seatrial.xlml.child.marks import MARK, in_words, mark
+from seatrial.xlml.convert import Call, Json, Unportable
 from seatrial.xlml.environment import NO_CONCURRENCY
-from seatrial.xlml.graph import Graph
-from seatrial.xlml.scripts import Unportable
+
+# The tasks in xlml's own package whose work Seatrial does itself.
+_USUAL = re.compile(
+    r"generate_\w+|(create|delete)_\w+_request|wait_for_(ready_queued_resource|\w+_(deletion|creation))"
+    r"|wait_for_workload_(start|completion)|ssh_(tpu|host)|run_workload|clean_up_\w+|process_metrics"
+    r"|get_(ip_address|existing_resource)|obtain_persist_ssh_keys|xplane_to_metrics|deploy_job"
+    r"|wait_all_pods_ready|stream_logs|task_path_decider"
+)
+_INTERRUPTION = ("wait_for_workload_reach_step", "wait_for_file_to_exist", "delete_node")
+_CLEAN_UP = re.compile(
+    r"(?!.*(valid|check|verif|assert))(scale_down|clean_?up|tear_?down|wait_for_cpc_deletion)"
+)
+_TERM = re.compile(r'(?:(?:textPayload|jsonPayload\.message)(:|=~))?"([^"\\]*(?:\\[^"][^"\\]*)*)"')
+
+
+def is_usual(task: Json) -> bool:
+    is_xlmls = task["call"] is not None and task["module"].startswith("xlml.")
+    if task["name"] in ("EmptyOperator", "generate_timestamp"):
+        return True
+    return is_xlmls and bool(_USUAL.fullmatch(task["name"]) or task["name"] in _INTERRUPTION)
+
+
+def is_clean_up(task: Json) -> bool:
+    return bool(task["is_teardown"] or _CLEAN_UP.match(task["name"]))
+
+
+def prepares(task: Json) -> bool:
+    return not is_clean_up(task) and not task["name"].startswith(("validate", "check"))
+
+
+def interruption(call: Call) -> tuple[int, bool] | None:
+    """Return the step at which xlml deletes a node of the test, and whether that is the last node."""
+    if not call.named(*_INTERRUPTION):
+        return None
+    reach, delete = call.named("wait_for_workload_reach_step"), call.named("delete_node")
+    if len(reach) != 1 or len(delete) != 1 or call.settings.get("check_file_exists"):
+        raise Unportable(
+            "it deletes a node once a checkpoint's file exists, and steps cannot wait for a file"
+        )
+    call.notes.append("its steps kill a pod, where xlml deleted the pod's node")
+    return int(reach[0]["args"]["expect_reach_to_step"]), bool(delete[0]["args"].get("last_node"))
+
+
+def checks_for(task: Json) -> list[LogContains]:
+    """Return the checks that do what a step did, if it is one of xlml's helpers that search the test's log."""
+    args, regexes = task["args"], []
+    is_helper = task["module"].endswith(("validation_util", "xlml.utils.xpk")) and not MARK.search(repr(args))
+    if is_helper and task["name"] == "validate_checkpoint_at_steps_are_saved":
+        regexes = [
+            _on_one_line(["'event_type': 'save'", rf"'step': {step}\b"]) for step in args["steps_to_validate"]
+        ]
+    elif is_helper and task["name"] == "validate_log_exist" and args.get("namespace", "default") == "default":
+        regexes = [_on_one_line(list(_terms(args["text_filter"] or "")))]
+    elif is_helper and "expect_log_contains" in args and args.get("expected_count", 1) == 1:
+        texts = args["expect_log_contains"]
+        regexes = [re.escape(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    if not regexes:
+        raise Unportable(f"the step {task['name']} may decide its verdict, and has no counterpart here")
+    return [LogContains(regex) for regex in regexes]
+
+
+def _terms(query: str) -> Iterator[str]:
+    """Yield a regular expression for each condition of a Cloud Logging query, if they are joined by AND."""
+    for condition in query.split(" AND "):
+        terms = [
+            _TERM.fullmatch(term) for term in condition.removeprefix("(").removesuffix(")").split(" OR ")
+        ]
+        if not all(terms):
+            raise Unportable(f"the log query {query} decides its verdict, and cannot be translated")
+        yield "|".join(dict.fromkeys(_as_regex(term[1], term[2]) for term in terms if term))
+
+
+def _as_regex(operator: str | None, text: str) -> str:
+    """Return the regular expression for a term. Cloud Logging ignores letter case, except with `=~`."""
+    return text if operator == "=~" else "(?i:{})".format(re.escape(text).replace("\\ ", " "))
+
+
+def _on_one_line(regexes: list[str]) -> str:
+    return regexes[0] if len(regexes) == 1 else "^" + "".join(f"(?=.*(?:{regex}))" for regex in regexes)
+
+
+class Graph:
+    """Tests are known by their index in `calls`, and tasks by their id."""
+
+    def __init__(self, dag: Json) -> None:
+        self.calls, tasks = [Call(dag, index) for index in range(len(dag["calls"]))], dag["tasks"]
+        edges = {id: task["upstream"] for id, task in tasks.items()}
+        self.tasks = [tasks[id] for id in TopologicalSorter(edges).static_order()]
+        self.custom = [t for t in self.tasks if not is_usual(t) and t["id"] not in dag["evaluated"]]
+        # For each task, all the tasks before it back to the nearest other tests, and one or more of those tests'.
+        self._near: dict[str, dict[str, int | None]] = {}
+        self._tests_before: dict[str, set[int | None]] = {}
+        for task in self.tasks:
+            near = self._near.setdefault(task["id"], {})
+            tests = self._tests_before.setdefault(task["id"], set())
+            for id in task["upstream"]:
+                call = near[id] = tasks[id]["call"]
+                near |= self._near[id] if call in (None, task["call"]) else {}
+                tests |= {call, *self._tests_before[id]}
+
+    def in_order(self) -> list[int]:
+        last = {task["id"]: place for place, task in enumerate(self.tasks)}
+        return sorted(range(len(self.calls)), key=lambda index: last[self.calls[index].deciding["id"]])
+
+    def follows(self, index: int) -> set[int]:
+        """Return the tests that come directly before a test."""
+        near = self._near[self.calls[index].deciding["id"]]
+        return {call for call in near.values() if call is not None} - {index}
+
+    def needs(self, index: int, earlier: int) -> bool:
+        """Return whether a test shares a folder with an earlier one, or Airflow skips it when that one fails."""
+        failed = {self.calls[earlier].deciding["id"]}
+        for task in self.tasks:
+            if task["rule"] in ("all_success", "none_failed") and failed.intersection(task["upstream"]):
+                failed.add(task["id"])
+        call = self.calls[index]
+        return call.deciding["id"] in failed or bool(call.shared & self.calls[earlier].shared)
+
+    def steps_before(self, index: int) -> list[str]:
+        near = self._near[self.calls[index].deciding["id"]]
+        return sorted({step["name"] for step in self.custom if step["id"] in near and prepares(step)})
+
+    def steps_after(self, index: int) -> list[Json]:
+        """Return the steps that may decide a test's verdict.
+
+        Those lie within it, follow it directly, or follow it and take an input from before it.
+        """
+        near = self._near[self.calls[index].deciding["id"]]
+        return [
+            step
+            for step in self.custom
+            if not is_clean_up(step)
+            if step["call"] == index
+            or (step["call"] is None and index in self._near[step["id"]].values())
+            or (index in self._tests_before[step["id"]] and not near.keys().isdisjoint(step["upstream"]))
+        ]
+
+    def ids(self) -> list[str]:
+        """Return each test's id. Airflow tells equal ones apart by their groups, and then by a number."""
+        counts, seen, ids = Counter(call.id for call in self.calls), Counter[str](), []
+        for call in self.calls:
+            group = call.group.rpartition(".")[2]
+            id = f"{group}-{call.id}" if counts[call.id] > 1 and group else call.id
+            seen[id] += 1
+            ids.append(id if seen[id] == 1 else f"{id}__{seen[id] - 1}")
+        return ids
+
 
 _UNSTABLE = "it differs from one import to the next, by the clock or by chance"
 
 
-class Suite:
+class ImportedSuite:
     def __init__(self, dag: Json, file: str) -> None:
         self.file, self.params, self.name = file, dag["params"], re.sub(r"[^\w.-]", "_", dag["id"])
         folders, cron = PurePath(file).parts[1:-1], dag["schedule"] or ""
@@ -49,7 +196,7 @@ class Import:
     """The suites, targets and omissions that come from one checkout's recorded files."""
 
     def __init__(self, files: dict[str, list[Json]]) -> None:
-        self.suites: list[Suite] = []
+        self.suites: list[ImportedSuite] = []
         self.targets: dict[str, Target] = {}
         self.left_out: list[dict[str, str]] = []
         self.custom_steps: dict[str, list[str]] = defaultdict(list)  # by file
@@ -60,7 +207,7 @@ class Import:
                 self._leave_out(file, f"it could not be executed: {reason}")
             again = {dag["id"]: dag for run in second for dag in run.get("dags", [])}
             for dag in dags:
-                self._add(Suite(dag, file), dag, again.get(dag["id"]), first)
+                self._add(ImportedSuite(dag, file), dag, again.get(dag["id"]), first)
         calls = [call for suite in self.suites for call in suite.calls.values()]
         # For each secret, its Airflow Variable.
         self.secrets = {name: key for call in calls for name, key in call.secrets.items()}
@@ -69,7 +216,7 @@ class Import:
         for suite in self.suites:
             suite.choose_dataset(self.project)
 
-    def _add(self, suite: Suite, dag: Json, again: Json | None, execution: Json) -> None:
+    def _add(self, suite: ImportedSuite, dag: Json, again: Json | None, execution: Json) -> None:
         if not dag["calls"] or any(other.name == suite.name for other in self.suites):
             why = "is defined twice" if dag["calls"] else "has no test that xlml's API made"
             return self._leave_out(suite.file, f"the DAG {dag['id']} {why}")
@@ -89,11 +236,11 @@ class Import:
                 test, target = call.convert()
                 if id not in others or others[id].convert() != (test, target):
                     raise Unportable(_UNSTABLE)
-                checks = [check for step in graph.steps_after(index) for check in steps.checks_for(step)]
+                checks = [check for step in graph.steps_after(index) for check in checks_for(step)]
                 needs = [ids[i] for i in sorted(earlier) if graph.needs(index, i)]
                 if lost := set(needs) - suite.tests.keys():
                     raise Unportable(f"it needs {min(lost)}, which is left out")
-                suite.interruptions[id] = steps.interruption(call)
+                suite.interruptions[id] = interruption(call)
                 test = test.replace(
                     id=test.explicit_id if id == call.id else id,
                     checks=checks,

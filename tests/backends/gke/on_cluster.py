@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.gke import api, completion, monitor, pending, ticker, watch
+from seatrial.backends.gke import api, completion, monitor, pending, watch
 from seatrial.backends.gke.target import GkeCluster
 from seatrial.engine.timeouts import Timeouts
 from seatrial.judge.verdict import decide
@@ -18,7 +18,7 @@ from tests.backends import contract
 from tests.backends.contract import BackendFixtures, only, until
 
 IMAGE = "images.invalid/sample:1"
-REAL_LAG = ticker.LAG
+REAL_LAG = monitor.LAG
 
 
 def target_on(cluster, **fields):
@@ -71,14 +71,14 @@ class OnCluster(BackendFixtures):
         monkeypatch.setattr(pending, "GRACE_SECONDS", 0.5)
         monkeypatch.setattr(completion, "SETTLE_SECONDS", 1)
         monkeypatch.setattr(monitor, "DIAGNOSIS_SECONDS", 0.3)
-        monkeypatch.setattr(ticker, "LAG", timedelta(0))
+        monkeypatch.setattr(monitor, "LAG", timedelta(0))
         cluster.max_grace = 1
         cluster.add_image(IMAGE)
         self.cluster, self._slices = cluster, set()
 
     @pytest.fixture
     def real_ticks(self, quick, monkeypatch):
-        monkeypatch.setattr(ticker, "LAG", REAL_LAG)
+        monkeypatch.setattr(monitor, "LAG", REAL_LAG)
 
     @pytest.fixture
     def target(self, cluster):

@@ -8,8 +8,8 @@ import pytest
 
 from seatrial import LogPattern
 from seatrial.backends.gke import completion
-from seatrial.backends.gke.cache import ObjectCache
 from seatrial.backends.gke.manifests import labels
+from seatrial.backends.gke.watch import ObjectCache
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Waiting
 from seatrial.spec.options import GkeOptions
 from tests.backends.contract import codes, follow, only, printed, until

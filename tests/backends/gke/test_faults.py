@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from seatrial import LogPattern
-from seatrial.backends.gke import api, logs, ticker, watch
-from seatrial.backends.gke.lines import GAP
+from seatrial.backends.gke import api, logs, monitor, watch
+from seatrial.backends.gke.logs import GAP
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Tick
 from tests.backends.contract import codes, follow, only, printed, until
@@ -197,7 +197,7 @@ class TestFaults(OnCluster):
         await follower.sees(lambda events: printed(events) and isinstance(events[-1], Tick))
 
     async def test_a_log_out_of_reach_does_not_put_off_the_timeout(self, cluster, start, follow, monkeypatch):
-        monkeypatch.setattr(ticker, "HELD_SECONDS", 0.3)
+        monkeypatch.setattr(monitor, "HELD_SECONDS", 0.3)
         cluster.proxy.answer(500, "No agent available", path="/log", times=None)
         workload = await start("sleep 300", timeout=timedelta(seconds=1))
         follower = follow(workload)

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from seatrial.backends.gke.keep import ScriptEnd
+from seatrial.backends.gke.logs import EndReport
 from seatrial.plan.workdir import pack
 from seatrial.spec.events import HostExit, Output, Started
 from seatrial.spec.options import GkeOptions
@@ -16,14 +16,14 @@ KEEP = {"keep": timedelta(minutes=5)}
 def test_the_report_is_found_wherever_the_log_is_cut():
     log = b"a\x1eb\nlast\x1eseatrial ended 7 setup\tkilled tee\nlater"
     for cut in range(1, len(log) - len("later")):
-        end, now = ScriptEnd(""), datetime.now(UTC)
+        end, now = EndReport(""), datetime.now(UTC)
         output = end.take(log[:cut], str(cut), now)
         first, cursors = len(output), [end.cursor]
         output += end.take(log[cut:], "all", now)
         assert (output, end.terminated["exitCode"]) == (b"a\x1eb\nlast", 7)
         assert end.terminated["message"] == "setup\nkilled tee"
         for cursor, rest in zip([*cursors, end.cursor], [output[first:], b""], strict=True):
-            later = ScriptEnd(cursor)
+            later = EndReport(cursor)
             offsets = range(int(later.place or 0), log.index(b"later"))
             assert b"".join(later.take(log[at : at + 1], str(at + 1), now) for at in offsets) == rest
             assert later.terminated == end.terminated

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seatrial.backends.gke.lines import GAP, Lines
+from seatrial.backends.gke.logs import GAP, LogDecoder
 
 
 def stamped(milliseconds, text):
@@ -32,9 +32,9 @@ def logs(draw):
     st.booleans(),
 )
 def test_any_cuts_give_each_byte_once(log, cuts, chunk, in_another_process):
-    lines, cursor, got = Lines(), None, b""
+    lines, cursor, got = LogDecoder(), None, b""
     for cut in [*cuts, None]:
-        lines = Lines(cursor) if in_another_process else lines
+        lines = LogDecoder(cursor) if in_another_process else lines
         lines.restart()
         reply = served(log, lines.since)[:cut]
         for start in range(0, len(reply), chunk):
@@ -45,23 +45,23 @@ def test_any_cuts_give_each_byte_once(log, cuts, chunk, in_another_process):
 
 
 def test_a_gap_is_marked_on_a_line_of_its_own():
-    lines = Lines()
+    lines = LogDecoder()
     assert lines.feed(stamped(1000, b"half a li")) == b"half a li"
-    assert Lines(lines.cursor).feed(stamped(9000, b"later\n")) == b"\n" + GAP + b"later\n"
+    assert LogDecoder(lines.cursor).feed(stamped(9000, b"later\n")) == b"\n" + GAP + b"later\n"
 
 
 def test_only_a_rotation_while_away_counts_as_a_gap_and_it_is_remembered():
-    lines = Lines()
+    lines = LogDecoder()
     lines.feed(stamped(1000, b"one\n"))
-    away = Lines(lines.cursor)
+    away = LogDecoder(lines.cursor)
     lines.restart()
-    assert (lines.end(), away.end(), Lines(away.cursor).end()) == (b"", GAP, b"")
+    assert (lines.end(), away.end(), LogDecoder(away.cursor).end()) == (b"", GAP, b"")
     lines.feed(stamped(9000, b"two\n"))
-    assert (Lines(lines.cursor).has_gap, Lines(away.cursor).has_gap) == (False, True)
+    assert (LogDecoder(lines.cursor).has_gap, LogDecoder(away.cursor).has_gap) == (False, True)
 
 
 def test_a_reply_may_begin_within_an_older_long_line():
-    lines = Lines()
+    lines = LogDecoder()
     lines.feed(ours := stamped(5000, b"one\n"))
     lines.restart()
     assert lines.feed(b"x" * 99) + lines.feed(b"\n" + ours + stamped(5001, b"two\n")) == b"two\n"
@@ -69,7 +69,7 @@ def test_a_reply_may_begin_within_an_older_long_line():
 
 
 def test_a_nodes_own_error_is_not_output():
-    lines = Lines()
+    lines = LogDecoder()
     assert (
         lines.feed(stamped(1000, b"ours\n") + b"unable to retrieve container logs for containerd://1")
         == b"ours\n"
@@ -78,6 +78,6 @@ def test_a_nodes_own_error_is_not_output():
 
 
 def test_times_in_another_zone_and_with_fewer_digits():
-    lines = Lines()
+    lines = LogDecoder()
     assert lines.feed(b"2026-01-01T02:00:05.5+02:00 one\n") == b"one\n"
     assert (lines.at.isoformat(), lines.since) == ("2026-01-01T00:00:05.500000+00:00", "2026-01-01T00:00:05Z")

@@ -6,7 +6,7 @@ import pytest
 
 from seatrial.backends import google
 from seatrial.backends.gke import pool
-from seatrial.backends.gke.access import GKE_API
+from seatrial.backends.gke.api import GKE_API
 from seatrial.backends.gke.target import NodePool
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
@@ -52,6 +52,7 @@ class TestPool(OnCluster):
         await connect().delete(second.name)
         assert gke.pools == {"gpus": 0}
 
+    @pytest.mark.slow
     async def test_a_pool_in_several_zones_gets_its_size_in_all(self, gke, start):
         gke.zones = ["us-central2-a", "us-central2-b"]
         await start("true")
@@ -77,6 +78,7 @@ class TestPool(OnCluster):
         await backend.close()
         assert gke.pools == {"gpus": 0}
 
+    @pytest.mark.slow
     async def test_a_cluster_under_repair_is_asked_again(self, gke, backend, start):
         workload = await start("true")
         said = "Cluster is currently being created, deleted, updated or repaired and cannot be updated"
@@ -88,18 +90,19 @@ class TestPool(OnCluster):
     async def test_a_workload_that_comes_during_a_scale_down_gets_its_nodes(
         self, gke, connect, start, monkeypatch
     ):
-        resize = pool.Pool._resize
+        resize = pool.PoolScaler._resize
 
         async def overtaken(self, size, began):
             if not size:
-                monkeypatch.setattr(pool.Pool, "_resize", resize)
+                monkeypatch.setattr(pool.PoolScaler, "_resize", resize)
                 await start("sleep 300")
             return await resize(self, size, began)
 
-        monkeypatch.setattr(pool.Pool, "_resize", overtaken)
+        monkeypatch.setattr(pool.PoolScaler, "_resize", overtaken)
         assert await connect().release_idle() == []
         assert [r.json()["nodeCount"] for r in gke.requests if r.method == "POST"] == [2, 0, 2]
 
+    @pytest.mark.slow
     async def test_the_next_workload_is_not_put_on_nodes_that_are_going(self, gke, backend, start, cluster):
         first = await start("true")
         gke.slow = True
@@ -112,6 +115,7 @@ class TestPool(OnCluster):
         gke.finish()
         assert codes(await follow(backend, await second)) == {0: 0}
 
+    @pytest.mark.slow
     async def test_a_workload_that_finds_no_node_asks_again(self, gke, backend, start, monkeypatch):
         monkeypatch.setattr(pool, "AGAIN_SECONDS", 0)
         resize, gke.on_resize = gke.on_resize, lambda *_: None

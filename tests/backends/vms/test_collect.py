@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial import JsonLines
-from seatrial.backends.vms import collect, job
-from seatrial.backends.vms.collect import place_of
+from seatrial.backends.vms import monitor, worker
+from seatrial.backends.vms.worker import place_of
 from seatrial.plan.workdir import pack
 from seatrial.spec.events import Output, Started
 from seatrial.spec.options import VmOptions
@@ -80,7 +80,7 @@ class TestEndings(OnTpus):
     async def test_a_teardown_that_hangs_does_not_hold_a_cancel(
         self, vms, backend, start, sleepers, monkeypatch
     ):
-        monkeypatch.setattr(job, "STOP_SECONDS", 0.2)
+        monkeypatch.setattr(monitor, "STOP_SECONDS", 0.2)
         workload = await start(sleepers.command, options=VmOptions(teardown="sleep 3000"))
         await sleepers.reach(1)
         await backend.delete(workload.name)
@@ -100,7 +100,7 @@ class TestEndings(OnTpus):
 
 class TestFiles(OnTpus):
     async def test_where_they_land(self, backend, start, monkeypatch):
-        monkeypatch.setattr(collect, "CHUNK_BYTES", 4)
+        monkeypatch.setattr(worker, "CHUNK_BYTES", 4)
         script = """
             mkdir -p out/deep logs 'two words'
             for file in out/deep/a.json 'two words/b c' logs/host-0.log result.json /tmp/far ../near; do

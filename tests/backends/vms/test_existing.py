@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.vms import existing
+from seatrial.backends.vms import gpu
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
 from seatrial.spec.options import VmOptions
@@ -20,7 +20,7 @@ class TestLocking(OnAnExistingVm):
         assert (list(vms.workers[0].home.iterdir()), deletes(vms.compute)) == ([], [])
 
     async def test_it_takes_one_test_at_a_time(self, vms, connect, describe, site, monkeypatch):
-        monkeypatch.setattr(existing.ExistingVm, "backoff", Backoff(first=0.05, factor=1))
+        monkeypatch.setattr(gpu.ExistingVm, "backoff", Backoff(first=0.05, factor=1))
         pairs = [(connect(name), describe("mkdir only-one", site=name)) for name in (site, f"{site}-2")]
         await asyncio.gather(*(backend.provision(workload, {}) for backend, workload in pairs))
         if not await connect().owned():
@@ -55,7 +55,7 @@ class TestLocking(OnAnExistingVm):
         await sleepers.reach(1)
         vms.workers[0].cut()
         with monkeypatch.context() as patch, pytest.raises(InfraError, match="stays held"):
-            patch.setattr(existing, "CLEAN_SECONDS", 0)
+            patch.setattr(gpu, "CLEAN_SECONDS", 0)
             await backend.delete(workload.name)
         assert len(await backend.owned()) == 1
         vms.workers[0].mend()

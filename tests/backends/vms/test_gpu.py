@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.vms import job
+from seatrial.backends.vms import monitor
 from seatrial.backends.vms.gpu import Gpus
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
@@ -67,7 +67,7 @@ class TestANewVm(OnGpus):
         assert printed(await follow(backend, workload)) == b"L4\n"
 
     async def test_a_driver_that_never_comes(self, vms, run, monkeypatch):
-        monkeypatch.setattr(job, "DRIVER_SECONDS", 0)
+        monkeypatch.setattr(monitor, "DRIVER_SECONDS", 0)
         vms.program("nvidia-smi", "exit 9")
         assert interruption(await run("true", options=VmOptions(install_driver=True))) == ("config", False)
 

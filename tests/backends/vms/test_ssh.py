@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 
-from seatrial.backends.vms import job, monitor, ssh
+from seatrial.backends.vms import monitor, ssh
 from seatrial.spec.events import HostExit, Output, Started, Tick
 from seatrial.spec.options import VmOptions
 from tests.backends.contract import codes, follow, only, printed, until
@@ -36,7 +36,7 @@ class TestLoggingIn(OnTpus):
         vms.host_keys = keys
         workload = await start("true")
         await waiting_for(backend, workload, words)
-        monkeypatch.setattr(job, "LOGIN_SECONDS", 0)
+        monkeypatch.setattr(monitor, "LOGIN_SECONDS", 0)
         events = await follow(backend, workload)
         assert interruption(events) == ("network", True) and words in events[-1].message
         assert "Accepted" not in (vms.workers[0].folder / "sshd.log").read_text()

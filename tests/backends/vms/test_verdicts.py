@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from seatrial.backends.vms import group_status, monitor, ssh, worker
+from seatrial.backends.vms import monitor, ssh, worker
 from seatrial.spec.events import Output, Started, Tick
 from seatrial.spec.options import VmOptions
 from tests.backends.contract import codes, follow, only, printed, until
@@ -73,7 +73,7 @@ class TestAPassStands(OnTpus):
 class TestWhileNoFlowIsThere(OnTpus):
     @pytest.fixture(autouse=True)
     def any_delay_counts(self, monkeypatch):
-        monkeypatch.setattr(group_status, "PROMPT", timedelta(0))
+        monkeypatch.setattr(worker, "PROMPT", timedelta(0))
 
     @pytest.mark.slow
     async def test_waiting_after_set_up_is_no_stall(self, vms, backend, start):

@@ -1,19 +1,125 @@
-"""A Kubernetes API client for one namespace, which retries transient errors."""
+"""A Kubernetes API client for one namespace, and its credentials: a kubeconfig's, a pod's own or GKE's."""
 
 import asyncio
+import base64
+import os
 import resource
 import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import httpx
 
-from seatrial.backends.gke.access import Access
+from seatrial.backends.gke.target import GkeCluster
+from seatrial.backends.google import Google, HttpError
 from seatrial.retry import Backoff, poll, with_retries
 from seatrial.spec.errors import InfraError, is_retryable
+
+GKE_API = "container.googleapis.com"
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# A kubeconfig's token may come from a file that rotates, or from a plugin.
+RELOAD_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Access:
+    server: str
+    tls: ssl.SSLContext
+    # From the Authorization header that was just refused, if any, to the one to send.
+    authorization: Callable[[str | None], Awaitable[str | None]]
+    tls_name: str | None = None
+    proxy: str | None = None
+
+
+def cluster_path(cluster: GkeCluster) -> str:
+    return f"v1/projects/{cluster.project}/locations/{cluster.location}/clusters/{cluster.name}"
+
+
+async def through_gke(cluster: GkeCluster, google: Google) -> Access:
+    found = await google.call("GET", GKE_API, cluster_path(cluster))
+    dns = found.get("controlPlaneEndpointsConfig", {}).get("dnsEndpointConfig", {})
+    if dns.get("allowExternalTraffic") and dns.get("endpoint"):
+        host, tls = dns["endpoint"], _tls_context()
+    elif (host := found.get("endpoint")) and (ca := found.get("masterAuth", {}).get("clusterCaCertificate")):
+        tls = _tls_context(ca=base64.b64decode(ca).decode())
+    else:
+        fix = "wait until it runs, or enable its DNS or IP endpoint"
+        raise InfraError(f"cluster {cluster.name} is {found.get('status')} with no endpoint; {fix}", "config")
+
+    async def authorization(refused: str | None) -> str:
+        return f"Bearer {await google.token(refused and refused.removeprefix('Bearer '))}"
+
+    return Access(google.url(host, "").rstrip("/"), tls, authorization)
+
+
+async def from_inside() -> Access:
+    if path := os.environ.get("KUBECONFIG"):
+        return await from_kubeconfig(path)
+    host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
+    if not host or not token.exists():
+        fix = "run the flow in a pod of that cluster, set KUBECONFIG, or remove in_cluster"
+        raise InfraError(
+            f"the target has in_cluster=True, and there is no service account here; {fix}", "config"
+        )
+
+    async def authorization(refused: str | None) -> str:
+        return f"Bearer {token.read_text().strip()}"
+
+    port = int(os.environ.get("KUBERNETES_SERVICE_PORT", 443))
+    server = str(httpx.URL(scheme="https", host=host, port=port))
+    return Access(server, _tls_context(str(SERVICE_ACCOUNT / "ca.crt")), authorization)
+
+
+async def from_kubeconfig(config: str | dict[str, Any], context: str | None = None) -> Access:
+    """Load credentials from a kubeconfig, given as a file's path or as its parsed contents."""
+    loaded, loaded_at, loading = await _load(config, context), time.monotonic(), asyncio.Lock()
+
+    async def authorization(refused: str | None) -> str | None:
+        nonlocal loaded, loaded_at
+        async with loading:
+            was_refused = refused and refused == loaded.api_key.get("BearerToken")
+            if was_refused or time.monotonic() - loaded_at > RELOAD_SECONDS:
+                loaded, loaded_at = await _load(config, context), time.monotonic()
+        header: str | None = loaded.api_key.get("BearerToken")
+        return header
+
+    tls = _tls_context(loaded.ssl_ca_cert) if loaded.verify_ssl else httpx.create_ssl_context(verify=False)
+    if loaded.cert_file:
+        tls.load_cert_chain(loaded.cert_file, loaded.key_file)
+    return Access(loaded.host, tls, authorization, loaded.tls_server_name, loaded.proxy)
+
+
+async def _load(config: str | dict[str, Any], context: str | None) -> Any:
+    library = await asyncio.to_thread(import_module, "kubernetes_asyncio")
+    loaded = library.client.Configuration()
+    try:
+        if isinstance(config, str):
+            await library.config.load_kube_config(config, context, loaded, persist_config=False)
+        else:
+            await library.config.load_kube_config_from_dict(config, context, loaded)
+    except Exception as error:
+        # Other errors, such as YAML's, may quote a line that holds a token.
+        why = error if isinstance(error, library.config.ConfigException | OSError) else type(error).__name__
+        which = config if isinstance(config, str) else "in the KubernetesCredentials block"
+        raise InfraError(f"cannot use the kubeconfig {which}: {why}; correct it", "config") from None
+    return loaded
+
+
+def _tls_context(ca_file: str | None = None, ca: str | None = None) -> ssl.SSLContext:
+    if not (ca_file or ca):
+        return httpx.create_ssl_context()
+    tls = ssl.create_default_context(cafile=ca_file, cadata=ca)
+    # Python 3.13 would refuse the CAs of older clusters, which lack a key identifier.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
+
 
 Json = dict[str, Any]
 
@@ -22,14 +128,13 @@ RECONNECT = Backoff(first=0.05, longest=5)  # for watches and logs
 REQUEST_SECONDS = 20.0
 STARTING_SECONDS = 20.0
 _MANY_FILES = 65_536
-_TRANSIENT = {408, 429, 500, 502, 503, 504}
 GROUPS = {"JobSet": "apis/jobset.x-k8s.io/v1alpha2", "Job": "apis/batch/v1"}
 _KUEUE, _KUEUE_KINDS = "apis/kueue.x-k8s.io", ("Workload", "LocalQueue")
 GRANT = "bind the roles of deployments/rbac/target.yaml"
 _FIXES = {401: "; check the target's credentials", 403: "; see deployments/rbac/target.yaml"}
 
 
-class KubeError(InfraError):
+class KubeError(HttpError):
     """An error response from the Kubernetes API."""
 
     def __init__(self, cluster: str, response: httpx.Response) -> None:
@@ -40,13 +145,12 @@ class KubeError(InfraError):
             detail, reason = response.text.strip(), None
         wait = response.headers.get("Retry-After", "")
         self.retry_after = min(int(wait), 30) if wait.isdecimal() else 0
-        # A create gets a Conflict, and makes nothing, when it loses a race to update a ResourceQuota.
-        transient = self.status in _TRANSIENT or reason == "Conflict"
         asked = f"{response.request.method} {response.url.path.split('/namespaces/')[-1]}"
         self.fix = GRANT if self.status == 403 else None
         fix = _FIXES.get(self.status, "")
         message = f"cluster {cluster} answered {asked} with {self.status}: {detail}{fix}"
-        super().__init__(message, "network" if transient else "config", retry=transient)
+        # A create gets a Conflict, and makes nothing, when it loses a race to update a ResourceQuota.
+        super().__init__(self.status, message, transient=reason == "Conflict")
 
 
 class Kube:

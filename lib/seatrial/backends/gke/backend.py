@@ -1,33 +1,32 @@
-"""The GKE backend. A workload is a JobSet or a Job, which owns its other objects."""
+"""The GKE backend and its checks for `doctor`. A workload is a JobSet or a Job, which owns its other objects."""
 
 import asyncio
 import base64
-import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from datetime import datetime
+from itertools import starmap
 from pathlib import Path
 
 import httpx
 from pydantic import ValidationError
 
-from seatrial.backends.base import Finding, Request, Resource
-from seatrial.backends.gke import api, checks, manifests
-from seatrial.backends.gke.access import Access
-from seatrial.backends.gke.api import Json, Kube, status_of
-from seatrial.backends.gke.cache import ObjectCache, condition
-from seatrial.backends.gke.interrupt import interrupt
-from seatrial.backends.gke.keep import keep
-from seatrial.backends.gke.manifests import labels, workdir
-from seatrial.backends.gke.manifests.shape import Shape
+from seatrial.backends.base import Finding, Request, Resource, finding_for
+from seatrial.backends.gke import api, manifests
+from seatrial.backends.gke.actions import interrupt, keep
+from seatrial.backends.gke.api import GKE_API, GRANT, GROUPS, Access, Json, Kube, cluster_path, status_of
+from seatrial.backends.gke.manifests import container, labels
+from seatrial.backends.gke.manifests.container import Shape
 from seatrial.backends.gke.monitor import Monitor
-from seatrial.backends.gke.pool import Pool
+from seatrial.backends.gke.pending import PRIORITY_CLASSES, priority_classes
+from seatrial.backends.gke.pool import PoolScaler
 from seatrial.backends.gke.target import GkeCluster
-from seatrial.backends.gke.watch import Watch
-from seatrial.backends.google import Google
+from seatrial.backends.gke.watch import ObjectCache, Watch, condition, conditions, describe
+from seatrial.backends.google import Google, ignoring
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 from seatrial.spec.events import Event, Output
+from seatrial.spec.masking import Masker
 from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
 
@@ -40,7 +39,9 @@ class GkeBackend:
         self._kind = "JobSet" if cluster.jobset else "Job"
         self._kube = Kube(cluster.name, cluster.namespace, connect)
         self._watch = Watch(self._kube, site, self._kind, queued=bool(cluster.queue))
-        self._pool = cluster.node_pool and Pool(cluster, cluster.node_pool, google, self._pool_is_needed)
+        self._pool = cluster.node_pool and PoolScaler(
+            cluster, cluster.node_pool, google, self._pool_is_needed
+        )
         self._in_flight: dict[asyncio.Task[httpx.Response], str] = {}
 
     def render(self, workload: Workload) -> list[Request]:
@@ -48,7 +49,7 @@ class GkeBackend:
 
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
         wanted, *parts = self.render(workload)
-        await checks.dry_run_jobs(self._kube, wanted)
+        await dry_run_jobs(self._kube, wanted)
         for part in parts:
             if part["metadata"]["name"] != workload.name:  # so that a bad object takes no hardware
                 await self._kube.dry_run(part)
@@ -57,7 +58,7 @@ class GkeBackend:
         owner = owner or await self._kube.call("GET", await self._kube.path(self._kind, workload.name))
         if "deletionTimestamp" in owner["metadata"]:
             raise InfraError(f"workload {workload.name} is being deleted", "preempted", retry=True)
-        names = workdir.part_names(Shape.of(workload))
+        names = container.part_names(Shape.of(workload))
         archive = (
             await asyncio.to_thread(Path(workload.workdir.archive).read_bytes) if workload.workdir else b""
         )
@@ -66,7 +67,7 @@ class GkeBackend:
             if part["kind"] == "Secret":
                 await self._create_secret(part, secrets)
             elif (name := part["metadata"]["name"]) in names:
-                await self._create(part | {"binaryData": workdir.part_data(archive, names.index(name))})
+                await self._create(part | {"binaryData": container.part_data(archive, names.index(name))})
             else:
                 await self._create(part)
         if self._pool and _is_live(owner):
@@ -104,12 +105,7 @@ class GkeBackend:
             await self._create(blank | {"data": data})
         except InfraError as error:
             # A webhook may quote what it refuses.
-            message, cause, retry = str(error), error.cause, error.retry
-            quoted = [
-                json.dumps(v, ensure_ascii=plain)[1:-1] for v in values.values() for plain in (True, False)
-            ]
-            for form in sorted({*values.values(), *data.values(), *quoted} - {""}, key=len, reverse=True):
-                message = message.replace(form, "***")
+            message, cause, retry = Masker(values).text(str(error)), error.cause, error.retry
         else:
             return
         raise InfraError(message, cause, retry)  # out here, it has no context that holds the request
@@ -120,21 +116,16 @@ class GkeBackend:
         return Monitor(self._kube, self._watch, cache, workload, cursors, want_nodes).events()
 
     async def interrupt(self, workload: Workload, host: int) -> bool:
-        cache = ObjectCache(workload.name, self._kind, queued=False)
-        return await interrupt(self._kube, cache, workload, host)
+        return await interrupt(self._kube, self._kind, workload, host)
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
-        try:
+        with ignoring(404):
             # First, so that no pod which starts from now on runs the scripts again.
-            owner = await self._kube.patch(
-                self._kind, workload.name, {"metadata": {"annotations": {labels.KEPT: "true"}}}
-            )
-        except InfraError as error:
-            if status_of(error) == 404:
-                return []
-            raise
-        await self._create(_owned_by(owner, manifests.kept_marker(workload)))
-        return await keep(self._kube, ObjectCache(workload.name, self._kind, queued=False), workload, until)
+            patch = {"metadata": {"annotations": {labels.KEPT: "true"}}}
+            owner = await self._kube.patch(self._kind, workload.name, patch)
+            await self._create(_owned_by(owner, manifests.kept_marker(workload)))
+            return await keep(self._kube, self._kind, workload, until)
+        return []
 
     async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
         cache = ObjectCache(workload.name, self._kind, queued=False)
@@ -156,12 +147,9 @@ class GkeBackend:
             await self._pool.release()
 
     async def _delete(self, name: str) -> None:
-        try:
+        with ignoring(404):
             path = await self._kube.path(self._kind, name)
             await self._kube.call("DELETE", path, params={"propagationPolicy": "Background"})
-        except InfraError as error:
-            if status_of(error) != 404:
-                raise
 
     async def owned(self) -> list[Resource]:
         resources = []
@@ -177,7 +165,7 @@ class GkeBackend:
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        return await checks.check(self._kube, self._google, self._cluster, workloads)
+        return await check(self._kube, self._google, self._cluster, workloads)
 
     async def release_idle(self, dry_run: bool = False) -> list[str]:
         pool = self._cluster.node_pool
@@ -229,3 +217,102 @@ def _owned_by(owner: Json, body: Json) -> Json:
     reference = {key: owner[key] for key in ("apiVersion", "kind")}
     reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     return body | {"metadata": body["metadata"] | {"ownerReferences": [reference]}}
+
+
+_OWNER_VERBS = ("create", "get", "list", "watch", "patch", "delete")
+
+
+async def check(
+    kube: Kube, google: Google, cluster: GkeCluster, workloads: Sequence[Workload]
+) -> list[Finding]:
+    connect = "check the target's project, location and name, and its credentials"
+    reached = await finding_for("connection", kube.send("GET", "version"), connect)
+    if reached.problem:
+        return [reached]
+    checks = [_permissions(kube, cluster)]
+    if cluster.jobset:
+        install = "install JobSet, or give the target jobset=False"
+        checks.append(finding_for("JobSet", kube.send("GET", GROUPS["JobSet"]), install))
+    if cluster.queue:
+        create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
+        checks.append(finding_for(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create))
+    rendered = {workload.test.id: manifests.render(workload) for workload in workloads}
+    for name in sorted({name for owner, *_ in rendered.values() for name in priority_classes(owner)}):
+        get = kube.send("GET", f"{PRIORITY_CLASSES}/{name}")
+        checks.append(
+            finding_for(f"priority class {name}", get, "create it, or choose another in the options")
+        )
+    if pool := cluster.node_pool:
+        read = google.call("GET", GKE_API, f"{cluster_path(cluster)}/nodePools/{pool.name}")
+        checks.append(
+            finding_for(f"node pool {pool.name}", read, "create it, or correct the target's node_pool")
+        )
+    findings = [reached, *await asyncio.gather(*checks)]
+    if rendered and not any(finding.problem for finding in findings):
+        findings.append(
+            await finding_for("manifests", _dry_runs(kube, rendered), "correct the test or the target")
+        )
+    return findings
+
+
+async def _permissions(kube: Kube, cluster: GkeCluster) -> Finding:
+    needed = [
+        ("batch", "jobs", verb) for verb in (("create", "list", "patch") if cluster.jobset else _OWNER_VERBS)
+    ]
+    needed += [("", "pods", "list"), ("", "pods", "watch"), ("", "pods/log", "get"), ("", "events", "list")]
+    needed += [("", "secrets", "create"), ("", "configmaps", "create"), ("", "pods", "delete")]
+    if cluster.jobset:
+        needed += [("jobset.x-k8s.io", "jobsets", verb) for verb in _OWNER_VERBS]
+    else:
+        needed.append(("", "services", "create"))
+    if cluster.queue:
+        needed += [("kueue.x-k8s.io", "workloads", verb) for verb in ("list", "watch")]
+        needed += [
+            ("kueue.x-k8s.io", "clusterqueues", "get"),
+            ("scheduling.k8s.io", "priorityclasses", "get"),
+        ]
+
+    async def denied(group: str, resource: str, verb: str) -> str:
+        name, _, part = resource.partition("/")
+        asked = {"group": group, "resource": name, "subresource": part, "verb": verb}
+        spec = {"resourceAttributes": asked | {"namespace": cluster.namespace}}
+        path = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        review = await kube.call("POST", path, json={"spec": spec})
+        return "" if review["status"]["allowed"] else f"{verb} {resource}"
+
+    async def all_granted() -> None:
+        if missing := ", ".join(filter(None, await asyncio.gather(*starmap(denied, needed)))):
+            raise InfraError(f"in namespace {cluster.namespace} it may not {missing}")
+
+    return await finding_for("permissions", all_granted(), GRANT)
+
+
+async def _active_queue(kube: Kube, name: str) -> None:
+    queue = await kube.call("GET", await kube.path("LocalQueue", name))
+    for each in conditions(queue):
+        if each["type"] == "Active" and each["status"] != "True":
+            raise InfraError(f"it is not active: {describe(each)}")
+
+
+async def _dry_runs(kube: Kube, rendered: dict[str, list[Json]]) -> None:
+    for id, objects in rendered.items():
+        try:
+            for body in objects:
+                await kube.dry_run(body)
+            await dry_run_jobs(kube, objects[0])
+        except InfraError as error:
+            raise InfraError(f"test {id!r}: {error}") from error
+
+
+async def dry_run_jobs(kube: Kube, owner: Json) -> None:
+    """Have the server validate a JobSet's Jobs. JobSet does not, and may be unable to say why it makes none."""
+    for each in owner["spec"].get("replicatedJobs", ()):
+        metadata = {"name": f"{owner['metadata']['name']}-{each['name']}-0"}
+        job = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": metadata,
+            "spec": each["template"]["spec"],
+        }
+        with ignoring(403):  # a quota that is full for now, or a role that only creates JobSets
+            await kube.dry_run(job)

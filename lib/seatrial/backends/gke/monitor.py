@@ -1,27 +1,31 @@
-"""Turn the changes in one workload's objects and logs into events."""
+"""Turn the changes in one workload's objects and logs into events, and say with a `Tick` how far they are complete."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from seatrial.backends.gke import pending
 from seatrial.backends.gke.api import Kube
-from seatrial.backends.gke.cache import CachedObject, ObjectCache
 from seatrial.backends.gke.completion import Completion, completion_of
-from seatrial.backends.gke.hosts import HostGroup
-from seatrial.backends.gke.logs import Log
+from seatrial.backends.gke.hosts import Host, HostGroup, node_lost_at
+from seatrial.backends.gke.logs import LogReader
 from seatrial.backends.gke.manifests import labels
-from seatrial.backends.gke.root_cause import Host, node_lost_at
-from seatrial.backends.gke.ticker import Ticker
-from seatrial.backends.gke.watch import Watch, give_up_after, stop
+from seatrial.backends.gke.watch import CachedObject, ObjectCache, Watch, give_up_after, stop
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError
-from seatrial.spec.events import Event, HostExit, Interrupted, Output, Started, Waiting
+from seatrial.spec.events import Event, HostExit, Interrupted, Output, Started, Tick, Waiting
 from seatrial.spec.workload import Workload
 
+# How long a log that is out of reach may put off a timeout. A node that is lost is marked so before that.
+HELD_SECONDS = 90.0
+# A lost node's pods are deleted after five minutes. One that is still here has got its node back.
+_LOST_TIME = timedelta(minutes=6)
+# A container outlives its script by about 6 s if that left a quiet process behind, and nothing shows that the
+# script has ended. Ticks are this much behind, so that the wait is never taken for a timeout or a stall.
+LAG = timedelta(seconds=10)
 # How often to ask why pods are not being created, and to see that their node pool is up.
 DIAGNOSIS_SECONDS = 15.0
 
@@ -40,7 +44,7 @@ class Monitor:
         self._workload, self._cursors, self._want_nodes = workload, cursors, want_nodes
         self._group = HostGroup(workload, cache)
         self._events: asyncio.Queue[Event | None] = asyncio.Queue(16)
-        self._logs: dict[str, Log] = {}
+        self._logs: dict[str, LogReader] = {}
         self._waiting: Waiting | None = None
         self._started: Started | None = None
         self._exited: set[int] = set()
@@ -48,8 +52,8 @@ class Monitor:
         self._completed_since: float | None = None
         self._refusal = ""
         self._flavors: list[set[str]] = []
-        self._began = self._diagnosed_at = time.monotonic()
-        self._ticker = Ticker(watch, workload.test.timeout)
+        self._began = self._diagnosed_at = self._held_since = time.monotonic()
+        self._heartbeat, self._ticked = watch.heartbeats, datetime.min.replace(tzinfo=UTC)
 
     async def events(self, deleting: Awaitable[None] | None = None) -> AsyncGenerator[Event]:
         """Yield the workload's events, or only the rest of its logs while `deleting` ends its pods."""
@@ -185,18 +189,38 @@ class Monitor:
 
     async def _tick_until_change(self) -> None:
         """Emit ticks until an object changes. A quiet workload spends all its time here."""
-        cache, ticker, hosts = self._cache, self._ticker, self._group.hosts.values()
-        ticker.logs = [log for host in hosts if (log := self._logs.get(self._log_of(host)))]
-        ticker.nodes_lost_at = [at for host in hosts if (at := node_lost_at(host.pod))]
-        ticker.started_at = self._started.at if self._started else None
+        cache, hosts = self._cache, self._group.hosts.values()
+        logs = [log for host in hosts if (log := self._logs.get(self._log_of(host)))]
+        nodes_lost_at = [at for host in hosts if (at := node_lost_at(host.pod))]
         while not cache.changed:
             cache.woken.clear()
-            if tick := ticker.tick():
+            if tick := self._tick(logs, nodes_lost_at):
                 await self._events.put(tick)
             await cache.woken.wait()
             if self._blockers or time.monotonic() - self._diagnosed_at > DIAGNOSIS_SECONDS:
                 return
             self._watch.check(self._began)
+
+    def _tick(self, logs: list[LogReader], nodes_lost_at: list[datetime]) -> Tick | None:
+        """Return a `Tick` if all the hosts' logs are up to date, at most once for each heartbeat."""
+        now, started = self._watch.now, self._started
+        if not (now and self._watch.fresh):
+            self._held_since = time.monotonic()
+            return None
+        if self._heartbeat == self._watch.heartbeats:
+            return None
+        times = [now, *(log.reported_until(now) for log in logs)]
+        times += [at for at in nodes_lost_at if now - at < _LOST_TIME]
+        times += [max(started.at, now - LAG)] if started else []
+        if all(times):
+            self._heartbeat, self._held_since = self._watch.heartbeats, time.monotonic()
+            self._ticked = max(self._ticked, min(filter(None, times)))
+            return Tick(self._ticked)
+        is_late = started and now > started.at + self._workload.test.timeout
+        if is_late and time.monotonic() - self._held_since > HELD_SECONDS:
+            for log in logs:
+                log.finish(needed=False)
+        return None
 
     def _log_of(self, host: Host) -> str:
         return self._group.log_name(host.pod, host.container)
@@ -222,7 +246,9 @@ class Monitor:
         stall = self._workload.test.stall_timeout
         outlives = self._workload.keep and name.startswith("host-")
         on_end = partial(self._cache.end_script, pod, container) if outlives else None
-        log = Log(self._kube, self._watch, pod, container, name, self._cursors.get(name), stall, emit, on_end)
+        log = LogReader(
+            self._kube, self._watch, pod, container, name, self._cursors.get(name), stall, emit, on_end
+        )
         log.task.add_done_callback(lambda _: self._cache.touch())
         self._logs[name] = log
 

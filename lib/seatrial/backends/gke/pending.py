@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from seatrial.backends.gke.api import Json, Kube, status_of
-from seatrial.backends.gke.cache import CachedObject, ObjectCache, condition, conditions, describe, parse_time
+from seatrial.backends.gke.watch import CachedObject, ObjectCache, condition, conditions, describe, parse_time
 from seatrial.spec.errors import Cause, InfraError
 
 # How long a blocker must last. The second is for a registry or a node that is busy, since

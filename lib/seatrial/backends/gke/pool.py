@@ -12,8 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
-from seatrial.backends.gke.access import GKE_API, cluster_path
-from seatrial.backends.gke.api import Json
+from seatrial.backends.gke.api import GKE_API, Json, cluster_path
 from seatrial.backends.gke.target import GkeCluster, NodePool
 from seatrial.backends.gke.watch import stop
 from seatrial.backends.google import Google, GoogleError
@@ -27,7 +26,7 @@ DELETE_SECONDS, AGAIN_SECONDS = 5.0, 60.0
 _BUSY = re.compile(r"operation|being (created|updated)", re.IGNORECASE)
 
 
-class Pool:
+class PoolScaler:
     def __init__(
         self, cluster: GkeCluster, pool: NodePool, google: Google, needed: Callable[[], Awaitable[bool]]
     ) -> None:

@@ -12,14 +12,13 @@ from pydantic import Field, model_validator
 
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.base import Listed, Spec
-from seatrial.spec.kubernetes import container_problems
-from seatrial.spec.options import GkeOptions, GoogleName, KubernetesName
+from seatrial.spec.options import GkeOptions, GoogleName, KubernetesName, container_problems
 from seatrial.spec.target import Target
 from seatrial.spec.test import Test
 
 if TYPE_CHECKING:
     from seatrial.backends.base import Backend
-    from seatrial.backends.gke.access import Access
+    from seatrial.backends.gke.api import Access
     from seatrial.backends.google import Google
     from seatrial.site.model import Site
 
@@ -74,19 +73,19 @@ class GkeCluster(Target):
         return GkeBackend(site.name, self, lambda: self._access(site, google), google)
 
     async def _access(self, site: "Site", google: "Google") -> "Access":
-        from seatrial.backends.gke import access
+        from seatrial.backends.gke import api
 
         if self.in_cluster:
-            return await access.from_inside()
+            return await api.from_inside()
         if not self.credentials:
-            return await access.through_gke(self, google)
+            return await api.through_gke(self, google)
         blocks = await asyncio.to_thread(import_module, "prefect_kubernetes.credentials")
         block = await site.load_block(
             blocks.KubernetesCredentials, self.credentials, "the target's credentials"
         )
         if not block.cluster_config:
-            return await access.from_inside()
-        return await access.from_kubeconfig(block.cluster_config.config, block.cluster_config.context_name)
+            return await api.from_inside()
+        return await api.from_kubeconfig(block.cluster_config.config, block.cluster_config.context_name)
 
     @property
     def pulls_images(self) -> bool:

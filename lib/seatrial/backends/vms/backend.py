@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 from seatrial.backends.base import Finding, Request, Resource, finding_for
 from seatrial.backends.google import Google
-from seatrial.backends.vms import keys
-from seatrial.backends.vms.existing import ExistingVm
-from seatrial.backends.vms.gpu import Gpus
-from seatrial.backends.vms.job import Job
-from seatrial.backends.vms.monitor import Monitor
+from seatrial.backends.vms import ssh
+from seatrial.backends.vms.gpu import ExistingVm, Gpus
+from seatrial.backends.vms.monitor import Launcher, Monitor
 from seatrial.backends.vms.provider import NotReady, Provider, Queued
 from seatrial.backends.vms.ssh import LoadSecret, Login
 from seatrial.backends.vms.target import GpuVms, TpuVms
@@ -25,7 +24,7 @@ class VmBackend:
     def __init__(self, site: str, target: TpuVms | GpuVms, google: Google, load_secret: LoadSecret) -> None:
         self._target, self._google, self._load_secret = target, google, load_secret
         self._provider = _provider_for(site, target, google)
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, Launcher] = {}
 
     def render(self, workload: Workload) -> list[Request]:
         key = f"{self._target.ssh_user}:ssh-ed25519 (a new key) {workload.name}"
@@ -46,13 +45,13 @@ class VmBackend:
         job = self._job(workload)
         await job.stop()
         try:
-            return await keys.save(job.login, await self._provider.machines(workload, job.login))
+            return await ssh.save(job.login, await self._provider.machines(workload, job.login))
         except (NotReady, Queued) as error:
             raise InfraError(f"its VMs are not ready: {error}") from None
 
-    def _job(self, workload: Workload) -> Job:
+    def _job(self, workload: Workload) -> Launcher:
         if workload.name not in self._jobs:
-            self._jobs[workload.name] = Job(
+            self._jobs[workload.name] = Launcher(
                 self._provider, self._target, workload, self._login(workload.name)
             )
         return self._jobs[workload.name]
@@ -69,7 +68,7 @@ class VmBackend:
         if job := self._jobs.pop(name, None):
             await job.stop()
         await self._provider.delete(name, job.login if job else self._login(name))
-        keys.remove(name)
+        ssh.remove(name)
 
     async def owned(self) -> list[Resource]:
         # One that was refused will ask again, so it keeps its share of the target's capacity.
@@ -91,7 +90,7 @@ class VmBackend:
         await self._google.close()
 
 
-def _provider_for(site: str, target: TpuVms | GpuVms, google: Google) -> Provider:
+def _provider_for(site: str, target: TpuVms | GpuVms, google: Google) -> Provider[Any]:
     if isinstance(target, TpuVms):
         return Tpus(site, target, google)
     return ExistingVm(site, target, google) if target.instance else Gpus(site, target, google)

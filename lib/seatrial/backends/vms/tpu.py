@@ -7,13 +7,13 @@ from datetime import UTC, datetime, timedelta
 
 from seatrial.backends.base import Finding, Request, Resource
 from seatrial.backends.google import Google, GoogleError
-from seatrial.backends.vms import checks
-from seatrial.backends.vms.api import Api, failure
 from seatrial.backends.vms.provider import (
     SITE,
     Json,
     NotReady,
+    Provider,
     Queued,
+    failure,
     labels_of,
     longest_run,
     lost,
@@ -24,7 +24,6 @@ from seatrial.backends.vms.provider import (
 )
 from seatrial.backends.vms.ssh import Login, Machine
 from seatrial.backends.vms.target import TpuVms
-from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
 from seatrial.spec.workload import Workload
 
@@ -41,14 +40,13 @@ _ENDED = ("SUSPENDING", "SUSPENDED", "DELETING")
 _NODE_ENDED = ("PREEMPTED", "TERMINATED", "DELETING", "STOPPING", "STOPPED", "HIDING", "HIDDEN")
 
 
-class Tpus:
-    backoff = Backoff(first=30, longest=300)
+class Tpus(Provider[TpuVms]):
+    api_name, role = "Cloud TPU API", "roles/tpu.admin"
 
     def __init__(self, site: str, target: TpuVms, google: Google) -> None:
-        self._site, self._target, self._google = site, target, google
-        self._zone = f"projects/{target.project}/locations/{target.zone}"
+        zone = f"projects/{target.project}/locations/{target.zone}"
         # As xlml does. v2 lacks `guaranteed.reserved`.
-        self._api = Api(google, "tpu.googleapis.com", "v2alpha1", self._zone)
+        super().__init__(site, target, google, "tpu.googleapis.com", "v2alpha1", zone)
 
     def render(self, workload: Workload, key: str) -> Request:
         target, test = self._target, workload.test
@@ -173,15 +171,12 @@ class Tpus:
                 resources.append(resource)
         return resources
 
-    async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        findings = await checks.access(self._google, "Cloud TPU API", self.owned, "roles/tpu.admin")
-        if findings[-1].problem:
-            return findings
+    async def _check_hardware(self, workloads: Sequence[Workload]) -> list[Finding]:
         tests = [workload.test for workload in workloads]
         wanted = {("accelerator type", f"{self._zone}/acceleratorTypes/{test.accelerator}") for test in tests}
         runtimes = {self._target.options_for(test).runtime_version for test in tests}
         wanted |= {("runtime version", f"{self._zone}/runtimeVersions/{runtime}") for runtime in runtimes}
-        return findings + await checks.for_new_vms(self._google, self._api, self._target, wanted)
+        return await self._check_new_vms(wanted)
 
     def _path(self, name: str) -> str:
         return f"{self._zone}/queuedResources/{name}"

@@ -1,10 +1,13 @@
-"""The requests that remote.sh answers, and parsers for its replies."""
+"""The requests that remote.sh answers: start scripts, read the workers' status, and copy the files of `collect`."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from tempfile import NamedTemporaryFile
 
+from seatrial import storage
 from seatrial.backends.vms.ssh import Login, Machine, Shell
 from seatrial.spec.errors import InfraError
 from seatrial.spec.options import VmOptions
@@ -27,13 +30,13 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class Log:
+class LogFile:
     size: int
     written: datetime
 
 
 @dataclass(frozen=True)
-class Status:
+class WorkerStatus:
     """The state of one worker, at `now` by its own clock."""
 
     now: datetime
@@ -47,7 +50,7 @@ class Status:
     done: bool  # teardown is over too
     aside: bool  # collect has set its files aside
     fetched: bool
-    logs: dict[str, Log]  # host and teardown
+    logs: dict[str, LogFile]  # host and teardown
 
     @property
     def has_files(self) -> bool:
@@ -79,12 +82,12 @@ class Worker:
             shell.close()
 
 
-async def read_status(shell: Shell) -> Status:
+async def read_status(shell: Shell) -> WorkerStatus:
     reply = await shell.request("look")
     words = [None if word == "-" else word.split(",") for word in reply.decode().split()]
     now, alive, started, done, exit, ready, go, stop, aside, fetched, ended, *logs = words
     assert now
-    return Status(
+    return WorkerStatus(
         now=_time(now[0]),
         started=_time(started[-1]) if started else None,
         alive=bool(alive),
@@ -97,7 +100,7 @@ async def read_status(shell: Shell) -> Status:
         aside=bool(aside),
         fetched=bool(fetched),
         logs={
-            name: Log(int(log[0]), _time(log[1].replace(".", "")))
+            name: LogFile(int(log[0]), _time(log[1].replace(".", "")))
             for name, log in zip(("host", "teardown"), logs, strict=True)
             if log
         },
@@ -144,3 +147,108 @@ def _exit(at: str, code: str, phase: str, reason: str, killed: str = "") -> Exit
 
 def _time(microseconds: str) -> datetime:
     return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=int(microseconds))
+
+
+# A running, connected flow reaches all workers within this time.
+PROMPT = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    statuses: list[WorkerStatus]
+
+    @property
+    def now(self) -> datetime:
+        """The time up to which all running workers have been read. An ended worker's status may be old."""
+        running = (status.now for status in self.statuses if not status.exit)
+        return min(running, default=max(status.now for status in self.statuses))
+
+    @property
+    def _starts(self) -> list[datetime]:
+        return [status.started for status in self.statuses if status.started]
+
+    @property
+    def _releases(self) -> list[datetime]:
+        return [status.released for status in self.statuses if status.released]
+
+    @property
+    def started(self) -> datetime:
+        return min(self._starts)
+
+    @property
+    def resumed(self) -> datetime:
+        """The last time at which a worker stopped waiting for the flow."""
+        return max(self._starts + self._releases)
+
+    @property
+    def failed_at(self) -> datetime | None:
+        return min((each.exit.at for each in self.statuses if each.exit and each.exit.failed), default=None)
+
+    @property
+    def awaits_release(self) -> bool:
+        return all(status.ready for status in self.statuses) and len(self._releases) < len(self.statuses)
+
+    @property
+    def stalled_at(self) -> datetime | None:
+        stops = [each.stop for each in self.statuses if not each.exit or each.exit.reason == "stalled"]
+        return max((stop[1] for stop in stops if stop and stop[0] == "stalled"), default=None)
+
+    def ending_since(self, timeout: timedelta) -> datetime | None:
+        """Return when scripts began to be stopped. A tick after that could cut `collect` short."""
+        deadline = self.started + timeout
+        times = [status.stop[1] for status in self.statuses if status.stop and not status.exit]
+        times += [status.ended for status in self.statuses if status.ended and not status.exit]
+        times += [deadline for status in self.statuses if not status.exit and status.now >= deadline]
+        if not times and self.stalled_at:
+            return self.now  # teardown has a limit of its own
+        return min(times, default=None)
+
+    def infra_reason(self, has_setup: bool) -> str | None:
+        """Return why a failure is not the test's fault: the flow was absent when workers needed it."""
+        if not (failed := self.failed_at):
+            return None
+        if runs := self._releases if has_setup else self._starts:
+            last = max(runs) if len(runs) == len(self.statuses) else failed
+            if (apart := min(last, failed) - min(runs)) > PROMPT:
+                return f"the workers began the run at least {apart.total_seconds():.0f} s apart"
+        if not any(each.exit and each.exit.reason == "deadline" for each in self.statuses):
+            return None
+        idle = max(self._starts) - self.started
+        ready = [status.ready for status in self.statuses if status.ready]
+        if len(ready) == len(self.statuses):
+            if not self._releases:
+                return "set-up ended, and no flow was there to start the run"
+            idle += min(self._releases) - max(ready)
+        return (
+            f"{idle.total_seconds():.0f} s of the timeout went on waiting for the flow"
+            if idle > PROMPT
+            else None
+        )
+
+
+CHUNK_BYTES = 16 << 20
+MAX_MANIFEST_BYTES = 16 << 20
+# What Seatrial itself keeps in an output folder.
+_OURS = re.compile(r"(result\.json|\.cursors\.json)(/.*)?", re.DOTALL)
+
+
+def place_of(path: str) -> str:
+    """Return a safe path in the output folder for a file that the VM has named."""
+    inside = "/".join(part for part in path.split("/") if part not in ("", ".", "..")) or "unnamed"
+    inside = "".join(char if char.isprintable() else "_" for char in inside)
+    return f"collected/{inside}" if _OURS.fullmatch(inside) else inside
+
+
+async def collect(shell: Shell, output: str) -> None:
+    """Download the files. It is idempotent, and raises OSError if the output cannot be written."""
+    length = min(int(await shell.request("size", "manifest")), MAX_MANIFEST_BYTES)
+    paths = (await read(shell, "manifest", 0, length)).decode(errors="replace").split("\0")[:-1]
+    for place, number in {place_of(path): number for number, path in enumerate(paths)}.items():
+        file = f"files/{number}"
+        size = int(await shell.request("size", file))
+        with NamedTemporaryFile() as copy:
+            for offset in range(0, size, CHUNK_BYTES):
+                data = await read(shell, file, offset, min(CHUNK_BYTES, size - offset))
+                await asyncio.to_thread(storage.append, copy.name, data)
+            await asyncio.to_thread(storage.upload, copy.name, output + place)
+    await shell.request("note", "fetched", "yes")

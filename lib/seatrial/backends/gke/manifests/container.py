@@ -1,12 +1,123 @@
-"""The container that runs a test's scripts."""
+"""How a workload divides into Jobs, pods and hosts, and the container that runs the test's scripts on a host.
 
+A workdir comes in ConfigMaps, which need no bucket, no credentials and no other image.
+"""
+
+import base64
+import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from seatrial.backends.gke.manifests import labels, workdir
-from seatrial.backends.gke.manifests.shape import Shape
-from seatrial.spec.options import RESTART_CODES
-from seatrial.spec.workload import EXPIRY_MARGIN
+from seatrial.backends.gke.manifests import labels
+from seatrial.backends.gke.target import GkeCluster
+from seatrial.spec.accelerators import Accelerator
+from seatrial.spec.errors import BadInput
+from seatrial.spec.options import RESTART_CODES, GkeOptions
+from seatrial.spec.workload import EXPIRY_MARGIN, Workload
+
+SLICE_JOB = "slice-job"
+PATHWAYS_HEAD = "pathways-head"
+
+
+@dataclass(frozen=True)
+class Shape:
+    workload: Workload
+    cluster: GkeCluster
+    hardware: Accelerator
+    options: GkeOptions
+    containers: list[str]  # the names of the test's own, in one pod
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        cluster, test = workload.target, workload.test
+        assert isinstance(cluster, GkeCluster)
+        if problems := list(cluster.problems(test)):
+            raise BadInput(*(f"test {test.id!r}: {problem}" for problem in problems))
+        assert test.hardware
+        return cls(workload, cluster, test.hardware, cluster.options_for(test), cluster.containers_for(test))
+
+    @property
+    def jobs(self) -> int:
+        return 1 if self.hardware.kind == "gpu" else self.workload.test.replicas
+
+    @property
+    def pods_per_job(self) -> int:
+        return self.workload.test.replicas if self.hardware.kind == "gpu" else self.hardware.hosts
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.options.pathways else self.jobs * self.pods_per_job * len(self.containers)
+
+    @property
+    def topology(self) -> str | None:
+        return self.options.topology or self.hardware.topology
+
+    @property
+    def kept_marker(self) -> str:
+        return f"{self.workload.name}.kept"
+
+    @property
+    def first_pod(self) -> str:
+        """The first pod's name in the cluster's DNS."""
+        name, job = self.workload.name, PATHWAYS_HEAD if self.options.pathways else SLICE_JOB
+        return f"{name}-{job}-0-0.{name}" if self.cluster.jobset else f"{name}-0.{name}"
+
+
+def host_count(workload: Workload) -> int:
+    """Return the number of containers that must exit 0."""
+    return Shape.of(workload).hosts
+
+
+def hosts_of(workload: Workload, pod: Mapping[str, Any]) -> dict[str, int]:
+    """Return the host index of each of the test's own containers in a pod."""
+    shape = Shape.of(workload)
+    tags = (pod["metadata"].get("labels") or {}) | (pod["metadata"].get("annotations") or {})
+    if shape.options.pathways and tags.get(labels.REPLICATED_JOB) != PATHWAYS_HEAD:
+        return {}
+    index = int(tags.get(labels.JOB_INDEX, 0)) * shape.pods_per_job + int(tags[labels.COMPLETION_INDEX])
+    return {name: index * len(shape.containers) + n for n, name in enumerate(shape.containers)}
+
+
+FOLDER = "/seatrial/workdir"
+PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
+KEY = "part"
+
+
+def part_names(shape: Shape) -> list[str]:
+    """Return the names of the ConfigMaps that hold the archive, in order."""
+    workload = shape.workload
+    count = math.ceil(workload.workdir.size / PART_BYTES) if workload.workdir else 0
+    return [f"{workload.name}.workdir-{index}" for index in range(count)]
+
+
+def part_data(archive: bytes, index: int) -> dict[str, str]:
+    """Return the `binaryData` of one ConfigMap."""
+    return {KEY: base64.b64encode(archive[index * PART_BYTES : (index + 1) * PART_BYTES]).decode()}
+
+
+def unpack_script(shape: Shape, message_path: str) -> str:
+    parts = " ".join(f"{FOLDER}-{index}/{KEY}" for index in range(len(part_names(shape))))
+    unpack = f'mkdir -p "$SEATRIAL_WORKDIR" && cat {parts} | tar -xzmof - -C "$SEATRIAL_WORKDIR"'
+    report = f'echo "{labels.NO_WORKDIR}: $SEATRIAL_MESSAGE" >{message_path}'
+    return f'SEATRIAL_MESSAGE=$({{ {unpack}; }} 2>&1) && cd "$SEATRIAL_WORKDIR" || {{ {report}; exit 1; }}'
+
+
+def with_workdir(template: dict[str, Any], shape: Shape) -> dict[str, Any]:
+    """Return a pod template in which the test's containers have the archive's parts, and each an empty folder."""
+    if not (names := part_names(shape)):
+        return template
+    volumes = [{"name": f"seatrial-part-{n}", "configMap": {"name": name}} for n, name in enumerate(names)]
+    parts = [{"name": f"seatrial-part-{n}", "mountPath": f"{FOLDER}-{n}"} for n in range(len(names))]
+    spec, containers = template["spec"], []
+    for container in spec["containers"]:
+        if container["name"] in shape.containers:
+            own = {"name": "seatrial-workdir", "mountPath": FOLDER, "subPath": container["name"]}
+            container = container | {"volumeMounts": [*container["volumeMounts"], own, *parts]}
+        containers.append(container)
+    volumes = [*spec.get("volumes", []), {"name": "seatrial-workdir", "emptyDir": {}}, *volumes]
+    return template | {"spec": spec | {"containers": containers, "volumes": volumes}}
+
 
 Json = dict[str, Any]
 
@@ -129,8 +240,8 @@ def own_container(
     if shape.options.objects:
         ours["SEATRIAL_OBJECT_PREFIX"] = f"{workload.name}-"
     if workload.workdir:
-        ours["SEATRIAL_WORKDIR"] = workdir.FOLDER
-        prelude += f"\n{workdir.unpack_script(shape, _MESSAGE_PATH)}"
+        ours["SEATRIAL_WORKDIR"] = FOLDER
+        prelude += f"\n{unpack_script(shape, _MESSAGE_PATH)}"
     if workload.keep:
         ours["SEATRIAL_KEPT"] = {
             "configMapKeyRef": {"name": shape.kept_marker, "key": "kept", "optional": True}

@@ -1,16 +1,20 @@
-"""The JobSet or Job, and the objects that it owns."""
+"""The JobSet or Job, and the objects that it owns, with the test's own `objects` and `pod_patch`."""
 
 import math
+from typing import Any
 
 from seatrial.backends.base import Request, Resource
-from seatrial.backends.gke.manifests import labels, pathways
-from seatrial.backends.gke.manifests.container import Json
-from seatrial.backends.gke.manifests.custom import own_objects, patched
-from seatrial.backends.gke.manifests.gpus import gpu_pod
-from seatrial.backends.gke.manifests.pods import POOL, cpu_pod, our_labels, tpu_pod
-from seatrial.backends.gke.manifests.shape import PATHWAYS_HEAD, SLICE_JOB, Shape
-from seatrial.backends.gke.manifests.workdir import part_names, with_workdir
-from seatrial.spec.options import RESTART_CODES
+from seatrial.backends.gke.manifests import labels, pods
+from seatrial.backends.gke.manifests.container import (
+    PATHWAYS_HEAD,
+    SLICE_JOB,
+    Json,
+    Shape,
+    part_names,
+    with_workdir,
+)
+from seatrial.backends.gke.manifests.pods import POOL, cpu_pod, gpu_pod, our_labels, tpu_pod
+from seatrial.spec.options import RESTART_CODES, merge_key
 from seatrial.spec.workload import Workload
 
 # A finished workload holds no hardware, and a flow that comes back within this time finds its verdict.
@@ -85,14 +89,12 @@ def _jobset(shape: Shape) -> Request:
 
 
 def _pathways_jobs(shape: Shape) -> list[Json]:
-    head = _job(shape, 1, patched(with_workdir(pathways.head_pod(shape), shape), shape)) | _failure_policy(
-        shape
-    )
-    workers = _job(shape, shape.pods_per_job, pathways.worker_pod(shape))
+    head = _job(shape, 1, patched(with_workdir(pods.head_pod(shape), shape), shape)) | _failure_policy(shape)
+    workers = _job(shape, shape.pods_per_job, pods.worker_pod(shape))
     workers["backoffLimit"] = 4 * shape.pods_per_job
     return [
         _replicated(PATHWAYS_HEAD, 1, head, exclusive="kubernetes.io/hostname"),
-        _replicated(pathways.WORKER, shape.jobs, workers, exclusive=POOL),
+        _replicated(pods.WORKER, shape.jobs, workers, exclusive=POOL),
     ]
 
 
@@ -130,3 +132,63 @@ def _failure_policy(shape: Shape) -> Json:
         for name in shape.containers
     ]
     return {"podFailurePolicy": {"rules": rules}}
+
+
+def own_objects(shape: Shape) -> list[Json]:
+    """Return the test's objects, each named after the workload so that no two tests or attempts share one."""
+    objects = []
+    for body in shape.options.objects or ():
+        metadata = body["metadata"] | {
+            "name": f"{shape.workload.name}-{body['metadata']['name']}",
+            "namespace": shape.cluster.namespace,
+            "labels": body["metadata"].get("labels", {}) | our_labels(shape),
+        }
+        spec = {"spec": _renamed(body["spec"], shape)} if "spec" in body else {}
+        objects.append(body | spec | {"metadata": metadata})
+    return objects
+
+
+def patched(template: Json, shape: Shape) -> Json:
+    """Return a pod template with the test's patch. A container with no name stands for each of the test's."""
+    patch = _renamed(shape.options.pod_patch or {}, shape)
+    if containers := patch.get("spec", {}).get("containers"):
+        patch["spec"]["containers"] = [
+            container | {"name": name}
+            for container in containers
+            for name in ([container["name"]] if container.get("name") else shape.containers)
+        ]
+    merged: Json = _merged(template, patch)
+    return merged
+
+
+def _merged(base: Any, patch: Any, field: str = "") -> Any:
+    """Merge as a JSON merge patch does, but keep the items of the lists that a pod's parts come in."""
+    if isinstance(patch, dict):
+        base = base if isinstance(base, dict) else {}
+        changed = {key: _merged(base.get(key), value, key) for key, value in patch.items()}
+        return {key: value for key, value in (base | changed).items() if value is not None}
+    if isinstance(patch, list) and field == "tolerations":
+        return [*(base or []), *patch]
+    if isinstance(patch, list) and (key := merge_key(field)):
+        items = {item[key]: item for item in base or []}
+        for item in patch:
+            # A volume or a variable is replaced whole, since it can have only one source.
+            kept = items.get(item[key]) if field in ("containers", "initContainers") else None
+            items[item[key]] = _merged(kept, item)
+        return list(items.values())
+    return patch
+
+
+def _renamed(value: Any, shape: Shape, parent: str = "", field: str = "") -> Any:
+    """Return a copy in which references such as `configMap.name` and `claimName` name the workload's objects."""
+    if isinstance(value, dict):
+        return {key: _renamed(each, shape, field, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_renamed(each, shape, parent, field) for each in value]
+    if field == "name" or field.endswith("Name"):
+        about = (parent if field == "name" else field).lower()
+        for body in shape.options.objects or ():
+            kind = body["kind"].lower().removeprefix("persistentvolume")
+            if value == body["metadata"]["name"] and kind in about:
+                return f"{shape.workload.name}-{value}"
+    return value
