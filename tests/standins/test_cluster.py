@@ -69,6 +69,7 @@ def test_variables_expand_as_in_kubernetes():
     )
 
 
+@pytest.mark.slow
 def test_a_jobset_runs_a_slice_to_a_pool_and_expires(cluster):
     nodes = cluster.add_nodes("v4-16", 2)
     cluster.create(jobset("two", "true", slices=2, hosts=2))
@@ -83,6 +84,7 @@ def test_a_jobset_runs_a_slice_to_a_pool_and_expires(cluster):
         cluster.create(jobset("a" * 44, "true"))
 
 
+@pytest.mark.slow
 def test_a_pod_gets_its_secret_volume_and_token_and_leaves_no_process(cluster, tmp_path):
     cluster.add_nodes("n2-standard-64-1")
     env = [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "late", "key": "a"}}}]
@@ -109,6 +111,7 @@ def test_a_pod_gets_its_secret_volume_and_token_and_leaves_no_process(cluster, t
     assert f"system:serviceaccount:{cluster.namespace}:default" in refusal.json()["message"]
 
 
+@pytest.mark.slow
 def test_logs_are_followed_dropped_and_rotated(cluster):
     cluster.add_nodes("n2-standard-64-1")
     cluster.create(pod("one", container(f"printf '%040000d\\n' 0; {WAIT}")))
@@ -126,6 +129,7 @@ def test_logs_are_followed_dropped_and_rotated(cluster):
     assert cluster.logs("one") == b""
 
 
+@pytest.mark.slow
 def test_each_fault_shows_in_a_pods_status(cluster):
     nodes = cluster.add_nodes("n2-standard-64-2")
     cluster.max_grace = 0.2
@@ -150,6 +154,7 @@ def test_each_fault_shows_in_a_pods_status(cluster):
     wait_for(lambda: cluster.leftovers() == ["Pod/deaf", "Pod/oom", "Pod/spot"], "the lost pod to go")
 
 
+@pytest.mark.slow
 def test_kueue_waits_evicts_and_admits_again(cluster):
     cluster.add_nodes("v4-8")
     cluster.set_quota({"google.com/tpu": 4})
@@ -219,6 +224,7 @@ def test_what_xpk_submits_completes(cluster, shared, file, accelerator, count):
     wait_for(lambda: not [left for left in cluster.leftovers() if left.startswith("process")], "the sidecars")
 
 
+@pytest.mark.slow
 def test_the_proxy_misbehaves_as_told(cluster):
     proxy, path, start = cluster.proxy, path_of("Secret", cluster.namespace), time.time()
     with httpx.Client(

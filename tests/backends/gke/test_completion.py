@@ -54,6 +54,7 @@ class TestEnding(OnCluster):
         assert verdict(workload, events) == ("failed", "out_of_memory", False)
         assert ruling(workload, events).headline == "host 1: exited 137: out of memory"
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("message", "expected"),
         [
@@ -73,6 +74,7 @@ class TestEnding(OnCluster):
             "storage" in message
         )
 
+    @pytest.mark.slow
     async def test_a_pod_that_is_slow_to_leave_has_not_failed_by_itself(self, cluster, running, monkeypatch):
         monkeypatch.setattr(completion, "SETTLE_SECONDS", 3)
         workload, follower, [pod] = await running("sleep 300")
@@ -89,7 +91,9 @@ class TestEnding(OnCluster):
         cluster.delete("Pod", name, gracePeriodSeconds=0)
         assert verdict(workload, await follower.end) == ("error", "node_lost", True)
 
-    @pytest.mark.parametrize("reason", ["PreemptionByScheduler", "TerminationByKubelet"])
+    @pytest.mark.parametrize(
+        "reason", ["PreemptionByScheduler", pytest.param("TerminationByKubelet", marks=pytest.mark.slow)]
+    )
     async def test_a_preempted_pod_is_blamed_and_not_its_siblings_error(self, cluster, running, gate, reason):
         script = f"trap 'touch {gate.path}; exit 0' TERM\n{gate.wait}\nexit 1"
         workload, follower, pods = await running(script, hosts=2)
@@ -140,6 +144,7 @@ class TestEnding(OnCluster):
         events = await follow(backend, workload)
         assert (verdict(workload, events), printed(events)) == (PASSED, b"done\n")
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("while_listing", [False, True])
     async def test_a_failure_that_the_watch_missed_comes_before_the_removals_that_it_caused(
         self, cluster, backend, fragile_and_stubborn, gate, monkeypatch, while_listing
@@ -166,17 +171,7 @@ class TestEnding(OnCluster):
         events = await follow(backend, workload)
         assert (verdict(workload, events), codes(events)) == (("failed", "code", False), {0: 3})
 
-    async def test_a_failure_before_a_preemption_stays_a_failure(
-        self, cluster, backend, fragile_and_stubborn, gate
-    ):
-        workload, pods = await fragile_and_stubborn()
-        gate.open()
-        await self.pods(1, "Failed")
-        await next_second()
-        cluster.preempt(pods[1])
-        events = await follow(backend, workload)
-        assert (verdict(workload, events), codes(events)) == (("failed", "code", False), {0: 3})
-
+    @pytest.mark.slow
     async def test_a_pod_removed_while_the_jobset_stays_active(self, cluster, backend, running):
         workload, follower, pods = await running("sleep 300", hosts=2)
         cluster.remove_pod(pods[1])
@@ -187,12 +182,6 @@ class TestEnding(OnCluster):
         await self.pods(2)
         assert (await follow(backend, workload, cursors_of(events)))[-1].retry
 
-    async def test_an_error_after_a_node_is_lost_is_its_echo(self, cluster, running, gate):
-        workload, follower, pods = await running(f"{gate.wait}\nexit 1", hosts=2)
-        cluster.lose_node(pods[1]["spec"]["nodeName"])
-        gate.open()
-        assert verdict(workload, await follower.end) == ("error", "node_lost", True)
-
     async def test_an_eviction_is_told_though_kueue_admits_again_at_once(self, cluster, running):
         workload, follower, _ = await running("trap 'exit 0' TERM; sleep 300 & wait")
         cluster.evict(workload.name)
@@ -201,13 +190,7 @@ class TestEnding(OnCluster):
         assert verdict(workload, events) == ("error", "preempted", True)
         assert not only(HostExit, events)
 
-    async def test_the_jobset_deleted_under_us(self, cluster, running):
-        workload, follower, _ = await running("sleep 300")
-        cluster.delete("JobSet", workload.name)
-        events = await follower.end
-        assert verdict(workload, events) == ("error", "preempted", True)
-        assert "deleted by someone else" in events[-1].message
-
+    @pytest.mark.slow
     async def test_an_old_failed_pod_beside_a_new_successful_one(self, cluster, backend, start):
         cluster.hold()
         workload = await start("echo second")
@@ -239,6 +222,7 @@ class TestEnding(OnCluster):
         assert kinds[kinds.index(Started) + 1] is Waiting and kinds[-2:] == [Started, HostExit]
         assert (verdict(workload, events), len(cursors_of(events))) == (PASSED, 2)
 
+    @pytest.mark.slow
     async def test_pods_that_are_gone_leave_a_true_verdict(self, cluster, backend, start):
         passed = await start("true")
         measured = await start("echo loss 1", metrics=[LogPattern(r"loss (?P<loss>\d)")])

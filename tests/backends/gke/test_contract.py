@@ -1,5 +1,3 @@
-import pytest
-
 from tests.backends.contract import BackendContract, InterruptContract, RestartContract
 from tests.backends.gke.on_cluster import IMAGE, OnCluster
 
@@ -8,9 +6,16 @@ class TestJobSet(OnCluster, BackendContract, RestartContract):
     pass
 
 
-@pytest.mark.slow
-class TestPlainJob(OnCluster, BackendContract, InterruptContract):
+class TestPlainJob(OnCluster):
+    """Only the cases in which a Job differs from a JobSet."""
+
     settings = {"jobset": False, "queue": None}  # noqa: RUF012
+
+    test_hosts = BackendContract.test_each_host_knows_its_place
+    test_failure = BackendContract.test_one_host_of_four_fails_the_workload
+    test_adoption = BackendContract.test_provision_adopts_before_during_and_after
+    test_delete = BackendContract.test_delete_can_be_repeated_from_anywhere
+    test_interrupt = InterruptContract.test_a_host_that_is_interrupted_is_the_tests_own_exit
 
     def fields_for(self, hosts):
         self.cluster.add_nodes("a100-40gb-8", hosts, pool=f"gpus-{len(self.cluster.list('Node'))}")

@@ -96,6 +96,7 @@ class TestFaults(OnCluster):
         assert (printed(events), codes(events), cluster.list("JobSet")) == (b"whole\n", {0: 0}, [])
         assert all(rule.hits for rule in rules)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("step", ["POST", "GET .*limit=1", "GET /jobs.label", "GET /log", "DELETE"])
     async def test_403_of_a_server_that_is_starting_passes(self, cluster, backend, start, step):
         method, _, path = step.partition(" ")
@@ -150,6 +151,7 @@ class TestFaults(OnCluster):
         assert codes(await follower.end) == {0: 0}
         await until(lambda: gone.hits and len(cluster.proxy.open_watches) == 3, "the watches again")
 
+    @pytest.mark.slow
     async def test_many_workloads_share_three_watches_and_do_not_read_each_other(
         self, cluster, start, follow
     ):
@@ -170,6 +172,7 @@ class TestFaults(OnCluster):
         events = await follower.end
         assert (printed(events), codes(events)) == (numbers(100), {0: 0})
 
+    @pytest.mark.slow
     async def test_a_server_that_never_answers_stops_the_ticks_then_gives_up(
         self, cluster, start, follow, monkeypatch
     ):
@@ -196,6 +199,7 @@ class TestFaults(OnCluster):
         rule.release()
         await follower.sees(lambda events: printed(events) and isinstance(events[-1], Tick))
 
+    @pytest.mark.slow
     async def test_a_log_out_of_reach_does_not_put_off_the_timeout(self, cluster, start, follow, monkeypatch):
         monkeypatch.setattr(monitor, "HELD_SECONDS", 0.3)
         cluster.proxy.answer(500, "No agent available", path="/log", times=None)
@@ -204,6 +208,7 @@ class TestFaults(OnCluster):
         await follower.sees(lambda events: events and ruling(workload, events).cause == "hang")
         assert b"No agent available" in printed(follower.events)
 
+    @pytest.mark.slow
     async def test_the_clocks_stand_still_while_a_node_is_lost(self, cluster, start, follow):
         follower = await follow(await start("sleep 300")).started()
         lost = {"type": "Ready", "status": "False", "lastTransitionTime": now()}
@@ -215,6 +220,7 @@ class TestFaults(OnCluster):
         assert len({tick.at for tick in only(Tick, follower.events)[ticks:]}) == 1
         assert (datetime.now(UTC) - follower.events[-1].at).total_seconds() > 1
 
+    @pytest.mark.slow
     async def test_streams_are_not_held_to_the_soft_limit_on_files(self, run):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard // 2 if hard < 2048 else 1024, hard))

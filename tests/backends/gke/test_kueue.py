@@ -38,6 +38,7 @@ class TestKueue(OnCluster):
         await backend.delete(workload.name)
         await until(lambda: not cluster.leftovers(), "all of it to go")
 
+    @pytest.mark.slow
     async def test_an_eviction_during_an_allowed_restart_is_a_preemption(
         self, cluster, backend, start, follow
     ):

@@ -151,6 +151,7 @@ def test_nccls_variables_come_from_the_node_and_the_tests_own_win(run, tmp_path,
     assert run(made) == (f"{tmp_path}/tuner {AWKWARD}", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pathways", [False, True])
 def test_the_longest_name_and_awkward_text_on_a_cluster(cluster, pathways):
     cluster.add_nodes("v5p-8")

@@ -36,6 +36,7 @@ class TestStarting(OnCluster):
         assert '"images.invalid/missing:1": not found' in events[-1].message
         assert not only(Started, events)
 
+    @pytest.mark.slow
     async def test_a_pull_that_fails_once_is_not(self, cluster, start, follow, monkeypatch):
         monkeypatch.setattr(pending, "GRACE_SECONDS", 100)
         follower = follow(await start("true", image="images.invalid/late:1"))
@@ -43,6 +44,7 @@ class TestStarting(OnCluster):
         cluster.add_image("images.invalid/late:1")
         assert codes(await follower.end) == {0: 0}
 
+    @pytest.mark.slow
     async def test_a_missing_secret_is_final(self, cluster, backend, start):
         cluster.hold()
         workload = await start("true", secrets={"TOKEN": "hunter2"})
@@ -69,6 +71,7 @@ class TestStarting(OnCluster):
         await backend.close()
         assert (raised.value.cause, raised.value.retry) == ("config", False)
 
+    @pytest.mark.slow
     async def test_a_request_that_can_never_fit_is_final(self, cluster, backend, start):
         cluster.set_quota({"google.com/tpu": 2})
         workload = await start("true")
@@ -76,6 +79,7 @@ class TestStarting(OnCluster):
         assert verdict(workload, events) == ("error", "capacity", False)
         assert "> maximum capacity (2)" in events[-1].message
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("readable", [True, False])
     async def test_it_waits_while_a_flavor_may_only_be_busy(self, cluster, start, follow, readable):
         """Kueue goes on from the flavor after the one that it last tried, and then names no earlier one."""
@@ -89,6 +93,7 @@ class TestStarting(OnCluster):
         await follower.sees(has_waited_out(workload))
         assert not only(Interrupted, follower.events)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("seconds", "expected"), [(3, ("error", "capacity", True)), (0, ("failed", "code", False))]
     )
@@ -111,6 +116,7 @@ class TestStarting(OnCluster):
         }
         assert asked == {"v1beta2"}
 
+    @pytest.mark.slow
     async def test_unschedulable_waits_with_the_schedulers_reason(self, start, follow):
         workload = await start("true", accelerator="v5p-8", queue_timeout=SECOND)
         follower = follow(workload)
@@ -130,6 +136,7 @@ class TestStarting(OnCluster):
         assert verdict(workload, events) == ("passed", None, False)
         assert len({event.since for event in only(Waiting, events)}) == 1
 
+    @pytest.mark.slow
     async def test_after_an_eviction_for_ever_the_queue_clock_runs_out(self, cluster, backend, start, follow):
         first = await start("sleep 300", queue_timeout=timedelta(minutes=5))
         follower = await follow(first).started()

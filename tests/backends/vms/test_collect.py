@@ -37,6 +37,7 @@ class TestEndings(OnTpus):
         assert files_in(workload) == {"kept": "from 0\n"}
         assert {(worker.home / "torn").read_text() for worker in vms.workers} == {"once\n"}
 
+    @pytest.mark.slow
     async def test_with_a_workdir_files_are_found_there_and_at_home(self, backend, describe, tmp_path):
         (tree := tmp_path / "tree").mkdir()
         (tree / "old.txt").write_text("sent")
@@ -59,7 +60,8 @@ class TestEndings(OnTpus):
         await backend.delete(workload.name)
         assert files_in(workload) == {}
 
-    @pytest.mark.parametrize("clock", [pytest.param("timeout", marks=pytest.mark.slow), "stall_timeout"])
+    @pytest.mark.slow
+    @pytest.mark.parametrize("clock", ["timeout", "stall_timeout"])
     async def test_before_a_clock_ends_the_workload(self, vms, backend, connect, start, clock):
         script = f"{KEEP}; trap 'echo last words; exit 0' TERM; sleep 300 & wait"
         workload = await start(script, hosts=2, options=OPTIONS, **{clock: timedelta(seconds=2)})
@@ -86,12 +88,14 @@ class TestEndings(OnTpus):
         await backend.delete(workload.name)
         assert vms.left() == []
 
+    @pytest.mark.slow
     async def test_a_failed_teardown_is_logged_and_changes_nothing(self, backend, start):
         workload = await start("true", options=VmOptions(teardown="exit 4", collect=["none*"]))
         outcome, events = await outcome_of(backend, workload)
         assert outcome.succeeded
         assert printed(events).endswith(b"no file of this run for none*\nseatrial: teardown exited 4\n")
 
+    @pytest.mark.slow
     async def test_a_vm_that_is_lost_in_teardown_takes_nothing_from_a_pass(self, vms, backend, start):
         workload = await start("true", options=VmOptions(teardown="sleep 300"))
         events = await follow(backend, workload, stop=lambda e: codes(e) and vms.tpu.preempt(workload.name))

@@ -3,8 +3,7 @@ import asyncio
 import pytest
 
 from seatrial.spec.errors import BadInput
-from seatrial.spec.events import HostExit, Output, Started
-from tests.backends.contract import BackendContract, follow, only, printed
+from tests.backends.contract import BackendContract
 from tests.backends.vms.on_vms import OnAnExistingVm, OnGpus, OnTpus
 
 
@@ -14,21 +13,13 @@ class TestTpuVms(OnTpus, BackendContract):
             await backend.interrupt(describe("true"), 0)
 
 
-class OneHost(BackendContract):
-    """A test on GPU VMs has one host. The cases of several hosts are left out, or made with one."""
+class OneHost:
+    """Only the cases in which the provider has a part. The rest goes over SSH, as on a TPU."""
 
-    test_each_host_knows_its_place = None
-    test_one_host_of_four_fails_the_workload = None
-    test_a_host_that_passes_early_stops_no_other = None
-
-    async def test_a_re_attach_loses_and_doubles_no_byte(self, backend, connect, start, gate):
-        workload = await start(f"seq 5000\n{gate.wait}\nseq 5001 60000")
-        first = await follow(backend, workload, stop=lambda events: only(Output, events))
-        await backend.close()
-        gate.open()
-        rest = await follow(connect(), workload, {first[-1].log: first[-1].cursor})
-        assert (only(Started, rest), len(only(HostExit, rest))) == (only(Started, first), 1)
-        assert printed(first + rest).split() == [b"%d" % n for n in range(1, 60001)]
+    test_pass = BackendContract.test_a_pass_is_told_in_order
+    test_adoption = BackendContract.test_provision_adopts_before_during_and_after
+    test_missing = BackendContract.test_a_missing_workload_is_interrupted
+    test_delete_under_a_follower = BackendContract.test_a_delete_under_a_follower_is_no_verdict
 
     async def test_delete_can_be_repeated_from_anywhere(self, backend, connect, start, sleepers):
         workload = await start(f"setsid {sleepers.command} &\n{sleepers.command}")
@@ -40,11 +31,9 @@ class OneHost(BackendContract):
         assert await backend.owned() == []
 
 
-@pytest.mark.slow
 class TestGpuVms(OnGpus, OneHost):
-    pass
+    test_ownership = BackendContract.test_a_site_owns_only_its_own
 
 
-@pytest.mark.slow
 class TestExistingVm(OnAnExistingVm, OneHost):
-    test_a_site_owns_only_its_own = None  # it needs two workloads at once; see test_existing.py
+    pass

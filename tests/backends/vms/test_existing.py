@@ -42,6 +42,7 @@ class TestLocking(OnAnExistingVm):
         await sleepers.reach(0)
         self.assert_as_found(vms)
 
+    @pytest.mark.slow
     async def test_an_expired_hold_is_broken(self, vms, backend, describe, run, sleepers):
         old = describe(sleepers.command)
         old = old.model_copy(update={"created_at": old.created_at - timedelta(days=1)})

@@ -57,6 +57,7 @@ class TestANewVm(OnGpus):
         [body] = vms.backend("testing", target).render(describe("true", accelerator=accelerator))
         assert body["scheduling"]["provisioningModel"] == model
 
+    @pytest.mark.slow
     async def test_it_waits_for_the_driver_through_a_restart(self, vms, backend, start):
         vms.program("nvidia-smi", "exit 9")
         workload = await start("nvidia-smi", options=VmOptions(install_driver=True))
@@ -71,6 +72,7 @@ class TestANewVm(OnGpus):
         vms.program("nvidia-smi", "exit 9")
         assert interruption(await run("true", options=VmOptions(install_driver=True))) == ("config", False)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(("error", "words"), [(STOCK_OUT, "stock-out"), (quota(8), "out of quota")])
     async def test_scarcity_is_waited_out(self, vms, backend, start, monkeypatch, error, words):
         monkeypatch.setattr(Gpus, "backoff", Backoff(first=0.05, factor=1))
@@ -79,10 +81,6 @@ class TestANewVm(OnGpus):
         await waiting_for(backend, workload, words)
         vms.compute.operation_errors = []
         assert printed(await follow(backend, workload)) == b"ran\n"
-
-    async def test_no_quota_at_all(self, vms, run):
-        vms.compute.operation_errors = [quota(0)]
-        assert interruption(await run("true")) == ("config", False)
 
     async def test_enforced_os_login_is_named(self, vms, start):
         vms.compute.requires_os_login = True

@@ -36,12 +36,14 @@ class AnyVm:
         assert private_key not in sent
 
 
+@pytest.mark.slow
 class TestGpus(AnyVm, OnGpus):
     @pytest.fixture
     def target(self, vms):
         return vms.gpu_target(**LOGIN)
 
 
+@pytest.mark.slow
 class TestAnExistingVm(AnyVm, OnAnExistingVm):
     @pytest.fixture
     def target(self, vms, private_key):
@@ -74,6 +76,7 @@ class TestTpus(AnyVm, OnTpus):
         assert "sa_104729@" in command
         assert " -i " not in command
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(("replicas", "endings"), [(1, [""] * 2), (2, ["-0", "-0", "-1", "-1"])])
     async def test_each_worker_knows_its_tpus_name(self, backend, start, replicas, endings):
         workload = await start("echo $SEATRIAL_TPU_NAME", hosts=2, replicas=replicas)

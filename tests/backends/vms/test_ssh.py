@@ -20,6 +20,7 @@ def lookups(vms):
 
 
 class TestLoggingIn(OnTpus):
+    @pytest.mark.slow
     async def test_a_key_that_lands_late(self, vms, backend, start):
         vms.keys_are_late = True
         workload = await start("echo in", hosts=2)
@@ -41,6 +42,7 @@ class TestLoggingIn(OnTpus):
         assert interruption(events) == ("network", True) and words in events[-1].message
         assert "Accepted" not in (vms.workers[0].folder / "sshd.log").read_text()
 
+    @pytest.mark.slow
     async def test_a_profile_that_prints_does_no_harm(self, vms, backend, start):
         vms.keys_are_late = True
         workload = await start("echo mine")
@@ -48,6 +50,7 @@ class TestLoggingIn(OnTpus):
         vms.workers[0].land_keys()
         assert printed(await follow(backend, workload)) == b"mine\n"
 
+    @pytest.mark.slow
     async def test_a_slow_re_attach_is_no_wait_in_the_queue(self, vms, backend, connect, start, gate):
         workload = await start(gate.wait, queue_timeout=timedelta(microseconds=1))
         await until(lambda: notes(vms, "started"), "the start")
@@ -61,6 +64,7 @@ class TestLoggingIn(OnTpus):
         gate.open()
         assert (await following)[0].succeeded
 
+    @pytest.mark.slow
     async def test_scripts_have_no_privileges_here(self, run):
         events = await run("id -un; pwd; [ $PWD = $HOME ]; ! sudo -n true 2>/dev/null && ! [ -w /etc ]")
         assert codes(events) == {0: 0} and printed(events).startswith(b"seatrial\n")
@@ -147,6 +151,7 @@ class TestRunning(OnTpus):
         assert not sleepers.alive()
         assert (await outcome_of(connect(), workload))[0].expired == "timeout"
 
+    @pytest.mark.slow
     async def test_only_worker_0(self, vms, run):
         events = await run("echo $SEATRIAL_HOST_COUNT", hosts=2, options=VmOptions(all_workers=False))
         assert (only(Started, events)[0].hosts, printed(events), len(notes(vms, "started"))) == (1, b"1\n", 1)
@@ -158,6 +163,7 @@ class TestRunning(OnTpus):
         assert not [f for f in tmp_path.rglob("*") if f.is_file() and token.encode() in f.read_bytes()]
         assert token not in json.dumps([request.body.decode() for request in vms.tpu.requests])
 
+    @pytest.mark.slow
     async def test_a_tests_variables_cannot_derail_ours(self, run):
         ours = ["state", "PATH", "script", "mark", "timeout", "groups", "scripts", "variables", "request"]
         script = "echo " + "".join(f"${name} " for name in ours) + "${#TOKEN}"
@@ -169,12 +175,14 @@ class TestRunning(OnTpus):
         events = await run("seq 1500000")
         assert printed(events) == "".join(f"{n}\n" for n in range(1, 1_500_001)).encode()
 
+    @pytest.mark.slow
     async def test_what_a_script_leaves_behind_ends_with_the_run(self, run, sleepers):
         setup = f"env -i {sleepers.command} & echo $! > helper"
         events = await run(f'kill -0 "$(cat helper)"; setsid {sleepers.command} &', setup=setup)
         assert codes(events) == {0: 0}
         await sleepers.reach(0)
 
+    @pytest.mark.slow
     async def test_a_script_can_be_interrupted_as_in_a_terminal(self, run):
         assert codes(await run("sh -c 'kill -INT $$; exit 0' || [ $? = 130 ] && sh -c 'kill -QUIT $$'")) == {
             0: 131

@@ -68,6 +68,7 @@ class TestAsking(OnTpus):
         request = Request("POST", "/v2alpha1/projects/p/locations/z/queuedResources", {"id": "x"}, "", body)
         assert len(discovery.problems(discovery.DOCUMENTS / "tpu.v2alpha1.json", request)) == 4
 
+    @pytest.mark.slow
     async def test_slices_are_numbered_in_order(self, vms, start, backend):
         workload = await start(
             'echo "$SEATRIAL_HOST_INDEX/$SEATRIAL_HOST_COUNT" > place', hosts=2, replicas=2
@@ -93,6 +94,7 @@ class TestAsking(OnTpus):
         assert interruption(events) == meaning
         assert "no such runtime" in events[-1].message
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("fault", "error", "words"),
         [
@@ -130,6 +132,7 @@ class TestAsking(OnTpus):
         assert (outcome.expired, outcome.started_at) == ("queue_timeout", None)
         assert "WAITING_FOR_RESOURCES" in outcome.waiting_for
 
+    @pytest.mark.slow
     async def test_waiting_is_not_running(self, vms, backend, start):
         vms.tpu.first_state = "PROVISIONING"
         workload = await start("true")

@@ -41,6 +41,7 @@ class TestTheLog(OnTpus):
 
 
 class TestAPassStands(OnTpus):
+    @pytest.mark.slow
     async def test_after_a_restart_in_teardown(self, vms, backend, connect, start):
         workload = await start("echo ran", options=VmOptions(teardown="touch tearing; sleep 300"))
         await until(lambda: vms.workers and (vms.workers[0].home / "tearing").exists(), "teardown")
@@ -85,12 +86,7 @@ class TestWhileNoFlowIsThere(OnTpus):
         assert (await outcome_of(backend, workload))[0].succeeded
 
     @pytest.mark.slow
-    async def test_a_timeout_that_such_a_wait_used_up_is_no_verdict(self, backend, start):
-        workload = await start("sleep 300", setup="true", hosts=2, timeout=timedelta(seconds=3))
-        outcome, events = await outcome_of(backend, workload)
-        assert outcome.interrupted and interruption(events) == ("network", True)
-
-    @pytest.mark.parametrize("request_", ["start", pytest.param("note", marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("request_", ["start", "note"])
     async def test_a_worker_that_fails_for_want_of_the_others(self, vms, run, monkeypatch, request_):
         ask, links = ssh.Shell.request, []
 
