@@ -9,7 +9,7 @@ import pytest
 
 from seatrial import find_changes, find_regressions
 from tests.judge.nights import KINDS, labelled, score
-from tests.judge.real_nights import load, plain_rule, score_rule
+from tests.judge.real_nights import load, plain_rule, score_noisy_loss, score_rule, score_trials
 
 GROUPS = {"All": None, "Held out": True}
 OTAVA = """
@@ -27,6 +27,10 @@ def test_regressions_beside_the_plain_rule(shared, capsys):
         print("\nEach with its count of nights or stretches |", " | ".join(columns))
         for row in columns["All"]:
             print(row, *("{:.1f} ({})".format(*scores[row]) for scores in columns.values()), sep=" | ")
+        print(f"20% worse at 4% noise, caught in 5: {score_noisy_loss(find_regressions):.1f}")
+        for name, held in GROUPS.items():
+            false, caught = score_trials(load(shared, held))
+            print(f"{name}: {false:.1f} false red trials in 1,000, and {caught:.1f}% of slow ones caught")
     assert columns["All"]["False red nights in 1,000"][0] < 2
 
 

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from seatrial.judge.regression import Baseline, NoRegression
+
 # The defaults were chosen without looking at these sources.
 HELD_OUT = ("reactant", "metal", "maxtext")
 WARM_UP, PLANTED_AT = 11, 20
@@ -51,6 +53,29 @@ def score_rule(find, series):
                 caught.append(any(night >= end - patience for night in find(planted, better=better)))
         scores[name] = 100 * np.mean(caught), len(caught)
     return scores
+
+
+def score_noisy_loss(find):
+    """Return the share of lasting losses of 20% that are caught in 5 nights, after 10 good ones at 4% noise."""
+    random, levels = np.random.default_rng(2027), np.repeat([1, 0.8], [10, 5])
+    return 100 * np.mean(
+        [bool(find(levels * random.normal(1, 0.04, 15), better="higher")) for _ in range(1000)]
+    )
+
+
+def score_trials(series):
+    """Judge each quiet night as a trial. Return false reds in 1,000, and the share caught if it is 40% slower."""
+    states = []
+    for values, better in stretches(series):
+        baseline = Baseline(NoRegression("values", better=better))
+        for night, value in enumerate(values):
+            if night >= WARM_UP:
+                slower = value * 0.6 if better == "higher" else value * 1.4
+                states.append(
+                    [baseline.judge(each, trial=True).state == "failed" for each in (value, slower)]
+                )
+            baseline.add(value)
+    return np.mean(states, axis=0) * [1000, 100]
 
 
 def plain_rule(values, better):

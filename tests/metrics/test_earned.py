@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard, Threshold
+from seatrial.metrics import json_files
 from seatrial.spec.series import measure
 from tests.metrics.event_files import event
 from tests.metrics.reading import judge, read_source
@@ -202,6 +203,12 @@ def test_a_document_is_not_held_as_objects(read):
     tracemalloc.stop()
     assert len(loss.values) == 10_000
     assert peak < 6 * len(text)
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("MAX_VALUES", "over 1 values"), ("MAX_SERIES", "over 1 keys")])
+def test_a_document_past_a_limit_is_refused(read, monkeypatch, limit, cause):
+    monkeypatch.setattr(json_files, limit, 1)
+    assert cause in read(Json("*"), '{"a": [1, 2], "b": 3}').problem
 
 
 @pytest.mark.parametrize("checks", [[], [Threshold("loss", at_most=1)]])

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seatrial.metrics.files import Decoder, LineSplitter, Parser, read_document
-from seatrial.metrics.points import Malformed, PointTable, merge, quote
+from seatrial.metrics.points import MAX_SERIES, Malformed, PointTable, merge, quote
 from seatrial.metrics.rows import Rows, pop_key, require_keys, to_label, to_number
 from seatrial.spec.series import NULL, is_null
 
 _TOO_DEEP = "it is nested too deeply, or holds a number of thousands of digits"
 _BLANKS = re.compile(r"[ \t\n\r]*")
-_FLAT_OBJECT = re.compile(r"\{[^][{}]*\}")
-MAX_VALUES = 30_000_000  # in one document
+_FLAT_OBJECT = re.compile(r"\{[^][{}]{0,100000}+\}")
+MAX_VALUES = 16_000_000  # in one document
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -165,6 +165,8 @@ class JsonParser(Parser):
             key = self._decode() if self._next() == '"' else self._expect('"')
             self._expect(":")
             pairs.append((key, self._value(path, prefix + to_label(key))))
+            if len(pairs) > MAX_SERIES:
+                raise Malformed(f"an object has over {MAX_SERIES:,} keys; write them as a list of rows")
         return {key: value for key, value in _unique(pairs).items() if value is not ...}
 
     def _value(self, path: str, key: str) -> Any:
