@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import seatrial
-from seatrial.metrics.curve_files import read_curves
+from seatrial.records.curves import read_curves
 from seatrial.records.hardware import Kept
 from seatrial.records.history_writer import Unrecorded
 from seatrial.records.quarantine import Quarantine

@@ -13,10 +13,10 @@ from .flows.revive import revive as revive
 from .flows.suite import suite as suite
 from .flows.test import run_test as run_test
 from .judge.changes import find_changes as find_changes
+from .judge.checks import LogContains as LogContains
 from .judge.checks import Threshold as Threshold
 from .judge.curves import Golden as Golden
 from .judge.curves import SameAs as SameAs
-from .judge.own_checks import LogContains as LogContains
 from .judge.regression import NoRegression as NoRegression
 from .judge.regression import find_regressions as find_regressions
 from .metrics.sources import Csv as Csv

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from seatrial import BadInput, Golden, JsonLines, NoRegression, SameAs
-from seatrial.metrics.curve_files import read_curves, write_curves
+from seatrial.records.curves import read_curves, write_curves
 from seatrial.spec.series import Reading, Series
 from tests.metrics.reading import judge
 

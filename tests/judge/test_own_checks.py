@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from seatrial import Test
-from seatrial.judge.own_checks import guarded
+from seatrial.judge.checks import guarded
 from tests.judge.test_checks import reading, series
 from tests.metrics.reading import judge
 

@@ -6,7 +6,7 @@ import pytest
 
 from seatrial import Csv, Evidence, JsonLines, LogPattern, TensorBoard, storage
 from seatrial.metrics.events import EventFile
-from seatrial.metrics.points import Malformed
+from seatrial.metrics.files import Malformed
 from tests.metrics.event_files import event
 from tests.metrics.reading import read_source
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from seatrial import JsonLines
-from seatrial.metrics import files, points
+from seatrial.metrics import files
 from tests.metrics.reading import read_source
 
 CLEAN = '{"loss": 2.5, "step": 4.0, "run_name": "7"}\n{"loss": 1.5, "step": 5.0, "run_name": "7"}\n'
@@ -104,7 +104,7 @@ def test_a_bad_line_is_reported_with_its_number(read, line, cause):
 
 
 def test_too_many_series_are_refused(read, monkeypatch):
-    monkeypatch.setattr(points, "MAX_SERIES", 2)
+    monkeypatch.setattr(files, "MAX_SERIES", 2)
     assert "over 2 series" in read('{"a": 1, "b": 1, "c": 1}').problem
 
 

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from seatrial.metrics import events
 from seatrial.metrics.events import EventFile
-from seatrial.metrics.points import Malformed
+from seatrial.metrics.files import Malformed
 from tests.metrics.event_files import SCALARS, event, record
 
 TAGS = ["a", "b", "ab", "loss", "é" * 70]

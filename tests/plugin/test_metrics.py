@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from seatrial import BadInput, Evidence, LogPattern, Site, Test, Threshold
-from seatrial.metrics.points import Malformed
+from seatrial.metrics.files import Malformed
 from seatrial.metrics.sources import read
 from seatrial.report.page.charts import trends
 from seatrial.spec import search

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from seatrial import BadInput, Golden, SameAs, Site, Test, Threshold, storage
-from seatrial.metrics.curve_files import write_curves
 from seatrial.records import paths
+from seatrial.records.curves import write_curves
 from seatrial.records.run_record import Entry, RunRecord
 from seatrial.report.build import write_page, write_report
 from seatrial.spec.errors import InfraError

@@ -9,7 +9,7 @@ from seatrial import clock
 from seatrial.engine.results import CANCELLED, error_fields
 from seatrial.engine.run import Run
 from seatrial.engine.test_run import Action, Change, change_since, next_action
-from seatrial.judge.own_checks import describe_exception
+from seatrial.judge.checks import describe_exception
 from seatrial.orchestration.signals import cancel_behind, signal_behind, uninterrupted
 from seatrial.records.run_record import Entry
 from seatrial.spec.errors import BadInput, InfraError, StepsError

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from seatrial.engine.results import in_slow_thread
 from seatrial.engine.run import Run
-from seatrial.judge.checks import judge, unasked_failures
-from seatrial.judge.own_checks import guarded
+from seatrial.judge.checks import guarded, judge, unasked_failures
 from seatrial.judge.verdict import decide
 from seatrial.metrics.sources import read
 from seatrial.records.curves import reference_curves, save_curves

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seatrial import storage
-from seatrial.metrics.files import TEXT_BYTES, LineSplitter, Parser, Tail
-from seatrial.metrics.points import Malformed, quote
+from seatrial.metrics.files import TEXT_BYTES, Malformed, NumberedLines, Parser, Tail, quote
 from seatrial.metrics.rows import NAMING_KEYS, Rows, require_keys, to_label, to_number
 
 # Lightning rewrites its table when a column is added, so a table is read whole each time, up to this size.
@@ -32,7 +31,7 @@ class CsvParser(Parser):
         """Read the table whole. While it grows, its unended last line is left out, and no gap is a `null`."""
         if not final and storage.size(url) > MAX_CSV_BYTES:
             return
-        file, rows = _File(url, not final), Rows(self._step, self._by)
+        file, rows = _CsvFile(url, not final), Rows(self._step, self._by)
         try:
             mark, numeric, stopped = file.survey(self._by or ())
             has_step = rows.has_step_in(file.header)
@@ -53,7 +52,7 @@ class CsvParser(Parser):
         require_keys(self._step, self._by, url, [rows])
 
 
-class _File:
+class _CsvFile:
     """A table whose first row is its header. It is read twice, and never held in memory."""
 
     def __init__(self, url: str, growing: bool) -> None:
@@ -131,7 +130,7 @@ class _File:
             yield row
 
     def _lines(self) -> Iterator[str]:
-        splitter = LineSplitter(self._url)
+        splitter = NumberedLines(self._url)
         for chunk in Tail(self._url).chunks(TEXT_BYTES):
             for self.line, text in splitter.feed(chunk):
                 yield f"{text}\n"

@@ -15,8 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from tensorboardX.proto.event_pb2 import Event
 
-from seatrial.metrics.files import CHUNK_BYTES, Parser
-from seatrial.metrics.points import Malformed, PointTable, quote
+from seatrial.metrics.files import CHUNK_BYTES, Malformed, Parser, PointTable, quote
 
 MAX_RECORD_BYTES = 256 << 20
 FRAME = 16  # a length and its checksum before the data, and the data's checksum after it

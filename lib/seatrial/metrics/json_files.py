@@ -7,8 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from seatrial.metrics.files import Decoder, LineSplitter, Parser, read_document
-from seatrial.metrics.points import MAX_SERIES, Malformed, PointTable, merge, quote
+from seatrial.metrics.files import (
+    MAX_SERIES,
+    Decoder,
+    Malformed,
+    NumberedLines,
+    Parser,
+    PointTable,
+    merge,
+    quote,
+    read_document,
+)
 from seatrial.metrics.rows import Rows, pop_key, require_keys, to_label, to_number
 from seatrial.spec.series import NULL, is_null
 
@@ -44,11 +53,11 @@ class JsonLinesParser(Parser):
         self._step, self._by = step, by
         self._rows = Rows(step, by)
         self._rows.keeps_name = False
-        self._lines: dict[str, LineSplitter] = {}
+        self._lines: dict[str, NumberedLines] = {}
         self.table, self.skipped = self._rows.table, self._rows.skipped
 
     def feed(self, url: str, chunk: bytes, final: bool = False) -> None:
-        for number, line in self._lines.setdefault(url, LineSplitter(url)).feed(chunk, final):
+        for number, line in self._lines.setdefault(url, NumberedLines(url)).feed(chunk, final):
             try:
                 # Files that were joined with cat have a BOM in the middle.
                 if text := line.strip().lstrip("\ufeff"):

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, fromstring
 
-from seatrial.metrics.files import Parser, read_document
-from seatrial.metrics.points import Malformed
+from seatrial.metrics.files import Malformed, Parser, read_document
 from seatrial.spec.text import one_line
 
 MAX_NAMED = 10  # failing cases in one message

@@ -10,10 +10,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from seatrial.metrics.files import Decoder, Parser
+from seatrial.metrics.files import Decoder, Dimensions, Malformed, Parser, PointTable, as_step, quote
 from seatrial.metrics.patterns import DIGITS, DOUBT, GROUPING, NOT_FINITE, widen, without_doubt
-from seatrial.metrics.points import Dimensions, Malformed, PointTable, as_step, quote
-from seatrial.spec.search import Match, Search, TooSlow
+from seatrial.spec.search import Match, TimedPattern, TooSlow
 from seatrial.spec.series import NULL
 
 # A longer line is searched in overlapping pieces.
@@ -43,8 +42,8 @@ class LogParser(Parser):
 
     def __init__(self, regex: str) -> None:
         super().__init__()
-        self._pattern, self._names = Search(widen(regex)), list(re.compile(regex).groupindex)
-        self._sure = Search(without_doubt(widen(regex)))
+        self._pattern, self._names = TimedPattern(widen(regex)), list(re.compile(regex).groupindex)
+        self._sure = TimedPattern(without_doubt(widen(regex)))
         self.doubts, self.doubtful_line = 0, ""  # how many lines nearly fit, and the last of them
         self._otherwise: PointTable | None = None  # the table with those lines, once there are any
         self._takes_magnitude = bool(re.search(r"\)[(?:\[|]*[kKM]", regex))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.metrics.points import MAX_SERIES, Dimensions, Malformed, Points, PointTable, as_step, quote
+from seatrial.metrics.files import MAX_SERIES, Dimensions, Malformed, Points, PointTable, as_step, quote
 from seatrial.spec.errors import suggest
 from seatrial.spec.series import NULL, ROW
 

@@ -13,11 +13,22 @@ from pydantic import Field, SerializerFunctionWrapHandler, field_validator, mode
 
 from seatrial import storage
 from seatrial.metrics.csv_files import CsvParser
-from seatrial.metrics.files import Parser, Tail, find_files, is_gzipped, short_names
+from seatrial.metrics.files import (
+    Malformed,
+    Parser,
+    Points,
+    PointTable,
+    Tail,
+    as_step,
+    find_files,
+    is_gzipped,
+    quote,
+    series_of,
+    short_names,
+)
 from seatrial.metrics.json_files import JsonLinesParser, JsonParser
 from seatrial.metrics.junit import JUnitParser, describe_failure
 from seatrial.metrics.logs import LogParser
-from seatrial.metrics.points import Malformed, Points, PointTable, as_step, quote, series_of
 from seatrial.spec.base import Listed, Regex, positional
 from seatrial.spec.functions import Function, name_of
 from seatrial.spec.series import NULL, Evidence, Reading, Series, Stream

@@ -15,8 +15,8 @@ from cronsim import CronSim, CronSimError
 from seatrial import clock, storage
 from seatrial.backends.registry import is_reference
 from seatrial.judge.verdict import format_duration
-from seatrial.metrics.curve_files import read_curves
 from seatrial.plan.definition import BUILT_IN, Definition
+from seatrial.records.curves import read_curves
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.scripts import MAX_ENV_BYTES

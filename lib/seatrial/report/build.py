@@ -9,8 +9,8 @@ from typing import Any
 
 from seatrial import clock, storage
 from seatrial.judge import incidents
-from seatrial.metrics.curve_files import read_curves
 from seatrial.records import paths, quarantine, suite_starts
+from seatrial.records.curves import read_curves
 from seatrial.records.run_record import RunRecord
 from seatrial.report.page.absences import mark_absent
 from seatrial.report.page.charts import MAX_CHARTS, Curve, points

@@ -16,7 +16,7 @@ class TooSlow(Exception):
     """A pattern backtracks so much that it was given up."""
 
 
-class Search:
+class TimedPattern:
     """A pattern with a budget of time, which grows with the text that it is given."""
 
     def __init__(self, pattern: str) -> None:

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from pathlib import PurePath
 from statistics import mode
 
-from seatrial.judge.own_checks import LogContains
+from seatrial.judge.checks import LogContains
 from seatrial.plan import validation
 from seatrial.site.model import Site
 from seatrial.spec.names import slug
