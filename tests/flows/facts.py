@@ -24,7 +24,7 @@ WORDS = {
 PINNED = "maxtext-pinned-"  # these take no hardware, since their image is gone
 
 
-def read_suites(shared):
+def read_suites(shared, follow_maxtext=True):
     suites = [json.loads(path.read_text()) for path in sorted((shared / "suites").glob("*.json"))]
     for test in (test for suite in suites for test in suite["tests"]):
         # These two were shared between tests that may run at the same time.
@@ -40,7 +40,7 @@ def read_suites(shared):
         for old, new in WORDS.items():
             words = [re.sub(old, new, word) for word in words]
         test["words"] = words
-        if "maxtext" in (test["image"] or ""):
+        if follow_maxtext and "maxtext" in (test["image"] or ""):
             _follow_maxtext(test)
     return {suite["suite"]: suite for suite in suites}
 

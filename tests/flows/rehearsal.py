@@ -41,6 +41,7 @@ CONVERGENCE_STEPS = 12
 PYTHON3 = """#!/bin/bash
 set -- "${@//gs:\\/\\//$BUCKETS/}"
 [[ $2 != maxtext.* ]] || set -- "$@" $FLAGS
+unset XLA_FLAGS # for GPUs, and some are newer than the JAX that MaxText pins
 exec "$MAXTEXT/.venv/bin/python" "$@"
 """
 # The scripts write in their working folder, so each host has a copy of the checkout, made of links.

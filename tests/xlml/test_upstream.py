@@ -32,7 +32,11 @@ def test_nearly_all_tests_of_the_latest_commit_plan(tmp_path, cluster):
 def test_the_ported_suites_agree_with_their_records(tmp_path, shared, cluster):
     import_xlml(Path(CHECKOUTS, "212f663d"), folder := tmp_path / "team")
     plans = plans_in(folder)
-    suites = [facts for facts in read_suites(shared).values() if facts["source"]["commit"] == "212f663d"]
+    suites = [
+        facts
+        for facts in read_suites(shared, follow_maxtext=False).values()
+        if facts["source"]["commit"] == "212f663d"
+    ]
     assert len(suites) == 4  # the fifth was recorded at a later commit, which halved it
     for facts in suites:
         name = facts["suite"]
