@@ -293,15 +293,3 @@ def _await_sibling(shape: Shape, index: int) -> str:
         return ""
     wait = _WAIT.format(condition=f"[ ! -e {ENDED_FOLDER}/{1 - index} ]", message_path=_MESSAGE_PATH)
     return _AWAIT_SIBLING.format(folder=ENDED_FOLDER, own=index, wait=wait, message_path=_MESSAGE_PATH)
-
-
-def host_path(name: str, path: str) -> Json:
-    return {"name": name, "hostPath": {"path": path}}
-
-
-def mounts(paths: Mapping[str, str]) -> list[Json]:
-    return [{"name": volume, "mountPath": path} for volume, path in paths.items()]
-
-
-def shared_memory(limit: str | None = None) -> Json:
-    return {"name": "dshm", "emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}

@@ -26,7 +26,7 @@ _PODS = {"tpu": tpu_pod, "gpu": gpu_pod, "cpu": cpu_pod}
 def render(workload: Workload) -> list[Request]:
     """Return the JobSet or Job, then what it will own: a Service, a Secret, ConfigMaps and the test's objects."""
     shape = Shape.of(workload)
-    owner, *owned = [_jobset(shape)] if shape.cluster.jobset else [_plain_job(shape), _service(shape)]
+    owner, *owned = [_jobset(shape)] if shape.cluster.jobset else _plain_job(shape)
     owner["spec"]["ttlSecondsAfterFinished"] = TTL_SECONDS
     owner["metadata"].setdefault("annotations", {})[labels.RESOURCE] = Resource.of(workload).model_dump_json()
     if shape.cluster.queue:
@@ -34,36 +34,27 @@ def render(workload: Workload) -> list[Request]:
     if workload.test.secrets:
         keys = dict.fromkeys(workload.test.secrets, "")
         owned.append(_object(shape, "v1", "Secret", type="Opaque", stringData=keys))
-    for name in part_names(shape):
-        owned.append(part := _object(shape, "v1", "ConfigMap", immutable=True, binaryData={}))
-        part["metadata"]["name"] = name
+    owned += [_object(shape, "v1", "ConfigMap", n, immutable=True, binaryData={}) for n in part_names(shape)]
     return [owner, *owned, *own_objects(shape)]
 
 
 def kept_marker(workload: Workload) -> Request:
     """Return the ConfigMap whose existence stops new pods of a kept workload, as after an eviction."""
-    marker = _object(shape := Shape.of(workload), "v1", "ConfigMap", data={"kept": "true"})
-    marker["metadata"]["name"] = shape.kept_marker
-    return marker
+    shape = Shape.of(workload)
+    return _object(shape, "v1", "ConfigMap", shape.kept_marker, data={"kept": "true"})
 
 
-def _object(shape: Shape, version: str, kind: str, **fields: object) -> Request:
-    metadata = {
-        "name": shape.workload.name,
-        "namespace": shape.cluster.namespace,
-        "labels": our_labels(shape),
-    }
+def _object(shape: Shape, version: str, kind: str, name: str = "", **fields: object) -> Request:
+    metadata: Json = {"name": name or shape.workload.name, "namespace": shape.cluster.namespace}
+    metadata["labels"] = our_labels(shape)
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
 
-def _plain_job(shape: Shape) -> Request:
-    return _object(shape, "batch/v1", "Job", spec=_test_job(shape))
-
-
-def _service(shape: Shape) -> Request:
+def _plain_job(shape: Shape) -> list[Request]:
     selector = {labels.WORKLOAD: shape.workload.name}
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-    return _object(shape, "v1", "Service", spec=spec)
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    job = _object(shape, "batch/v1", "Job", spec=_test_job(shape))
+    return [job, _object(shape, "v1", "Service", spec=service)]
 
 
 def _jobset(shape: Shape) -> Request:

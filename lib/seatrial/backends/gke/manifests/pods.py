@@ -13,11 +13,8 @@ from seatrial.backends.gke.manifests.container import (
     Json,
     Shape,
     annotation,
-    host_path,
     literal,
-    mounts,
     own_container,
-    shared_memory,
     variables,
 )
 
@@ -25,6 +22,18 @@ GKE = "cloud.google.com/"
 POOL = f"{GKE}gke-nodepool"
 TPU = "google.com/tpu"
 _BILLING = {"spot": f"{GKE}gke-spot", "flex_start": f"{GKE}gke-flex-start"}
+
+
+def host_paths(paths: dict[str, str]) -> list[Json]:
+    return [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()]
+
+
+def mounts(paths: dict[str, str]) -> list[Json]:
+    return [{"name": volume, "mountPath": path} for volume, path in paths.items()]
+
+
+def shared_memory(limit: str | None = None) -> Json:
+    return {"name": "dshm", "emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
 
 
 def our_labels(shape: Shape) -> dict[str, str]:
@@ -212,7 +221,6 @@ _NVIDIA = "/usr/local/nvidia"
 _LIBRARY_PATH = {"LD_LIBRARY_PATH": f"{_NVIDIA}/lib64"}
 _USER_WORKLOAD = {"key": "user-workload", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
 _ARM = {"key": "kubernetes.io/arch", "operator": "Equal", "value": "arm64", "effect": "NoSchedule"}
-_KERNEL = [host_path("sys", "/sys"), host_path("proc-sys", "/proc/sys")]
 _KERNEL_PATHS = {"sys": "/hostsysfs", "proc-sys": "/hostprocsysfs"}
 _DEVICES = [*(f"nvidia{n}" for n in range(8)), "nvidiactl", "nvidia-uvm"]
 _APERTURE = "/dev/aperture_devices"
@@ -247,7 +255,8 @@ fi"""
 def gpu_pod(shape: Shape) -> Json:
     network = shape.hardware.gpu_network
     if network is None or not shape.cluster.jobset:
-        return _plain(shape)
+        plain = {"hostNetwork": shape.cluster.jobset, "volumes": [shared_memory()]}
+        return pod(shape, _spec(shape, {}, {}) | plain)
     if network == "rdma":
         return _rdma(shape)
     if shape.cluster.legacy_gpu_layout:
@@ -283,22 +292,11 @@ def _spec(shape: Shape, env: Json, paths: dict[str, str], prelude: str = "") -> 
     return spec
 
 
-def _plain(shape: Shape) -> Json:
-    return pod(
-        shape, _spec(shape, {}, {}) | {"hostNetwork": shape.cluster.jobset, "volumes": [shared_memory()]}
-    )
-
-
 def _rdma(shape: Shape) -> Json:
-    spec = _spec(
-        shape, {"USE_GPUDIRECT": "rdma", **_LIBRARY_PATH}, {"libraries": _NVIDIA, "gib": "/usr/local/gib"}
-    )
-    spec["volumes"] = [
-        host_path("libraries", f"{_ON_HOST}/nvidia"),
-        host_path("gib", f"{_ON_HOST}/gib"),
-        shared_memory(),
-    ]
-    return _networked(shape, spec, shape.cluster.networks, {})
+    paths = {"libraries": _NVIDIA, "gib": "/usr/local/gib"}
+    spec = _spec(shape, {"USE_GPUDIRECT": "rdma", **_LIBRARY_PATH}, paths)
+    on_host = host_paths({"libraries": f"{_ON_HOST}/nvidia", "gib": f"{_ON_HOST}/gib"})
+    return pod(shape, spec | {"volumes": [*on_host, shared_memory()]}, _interfaces(shape))
 
 
 def _tcpx(shape: Shape) -> Json:
@@ -307,15 +305,8 @@ def _tcpx(shape: Shape) -> Json:
     paths = libraries | {"tcpx-socket": "/run/tcpx"} | _KERNEL_PATHS
     daemon = _daemon("tcpx-daemon", f"{_TCPX_IMAGE}:v2.0.11", command, paths)
     spec = _spec(shape, {"USE_GPUDIRECT": "tcpx", **_LIBRARY_PATH}, libraries | {"tcpx-socket": "/tmp"})
-    spec["initContainers"] = [_native_sidecar(daemon, "NET_ADMIN")]
-    spec["volumes"] = [
-        host_path("libraries", f"{_ON_HOST}/nvidia/lib64"),
-        host_path("tcpx-socket", "/run/tcpx"),
-        *_KERNEL,
-        shared_memory("128Gi"),
-    ]
-    networks = shape.cluster.networks or ("default", "vpc1", "vpc2", "vpc3", "vpc4")
-    return _networked(shape, spec, networks, _devices(daemon, _DEVICES))
+    on_host = {"libraries": f"{_ON_HOST}/nvidia/lib64", "tcpx-socket": "/run/tcpx"}
+    return _with_sidecar(shape, spec, daemon, on_host, ["NET_ADMIN"], _DEVICES)
 
 
 def _tcpxo(shape: Shape) -> Json:
@@ -323,16 +314,9 @@ def _tcpxo(shape: Shape) -> Json:
     daemon = _daemon("tcpxo-daemon", _TCPXO_IMAGE, ["/bin/sh", "-ec", _TCPXO], paths)
     env = {"USE_GPUDIRECT": "tcpxo", "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY": _APERTURE, **_LIBRARY_PATH}
     spec = _spec(shape, env, {"libraries": _NVIDIA, "aperture-devices": _APERTURE})
-    spec["initContainers"] = [_native_sidecar(daemon, "NET_ADMIN", "NET_BIND_SERVICE")]
-    spec["volumes"] = [
-        host_path("libraries", f"{_ON_HOST}/nvidia"),
-        host_path("aperture-devices", _APERTURE),
-        *_KERNEL,
-        shared_memory("128Gi"),
-    ]
-    return _networked(
-        shape, spec, shape.cluster.networks, _devices(daemon, [*_DEVICES, "dmabuf_import_helper"])
-    )
+    on_host = {"libraries": f"{_ON_HOST}/nvidia", "aperture-devices": _APERTURE}
+    rights, devices = ["NET_ADMIN", "NET_BIND_SERVICE"], [*_DEVICES, "dmabuf_import_helper"]
+    return _with_sidecar(shape, spec, daemon, on_host, rights, devices)
 
 
 def _legacy(shape: Shape) -> Json:
@@ -340,21 +324,14 @@ def _legacy(shape: Shape) -> Json:
     tcpx = shape.hardware.gpu_network == "tcpx"
     paths = {"libraries": f"{_NVIDIA}/lib64", "ended": "/usr/share/workload"}
     ended = f"{paths['ended']}/workload_terminated"
-    volumes = [
-        host_path("libraries", f"{_ON_HOST}/nvidia/lib64"),
-        {"name": "ended", "emptyDir": {}},
-        shared_memory("200Gi" if tcpx else "1Gi"),
-    ]
+    volumes = [*host_paths({"libraries": f"{_ON_HOST}/nvidia/lib64"}), {"name": "ended", "emptyDir": {}}]
+    volumes.append(shared_memory("200Gi" if tcpx else "1Gi"))
+    name, image, start = "fastrak-daemon", _TCPXO_IMAGE, _TCPXO
     if tcpx:
-        name, image, start = (
-            "tcpd-daemon",
-            f"{_TCPX_IMAGE}:v2.0.9",
-            f'{_TCPX} --setup_param "--verbose 128 2 0"',
-        )
+        name, image = "tcpd-daemon", f"{_TCPX_IMAGE}:v2.0.9"
+        start = f'{_TCPX} --setup_param "--verbose 128 2 0"'
         paths |= {"tcpd-socket": "/tmp", "nccl-plugin": "/usr/local/tcpx"}
-        volumes += [host_path("tcpd-socket", "/run/tcpx"), {"name": "nccl-plugin", "emptyDir": {}}]
-    else:
-        name, image, start = "fastrak-daemon", _TCPXO_IMAGE, _TCPXO
+        volumes += [*host_paths({"tcpd-socket": "/run/tcpx"}), {"name": "nccl-plugin", "emptyDir": {}}]
     script = f"{start} &\nuntil [ -e {ended} ]; do sleep 1; done"
     daemon = _daemon(name, image, ["bash", "-c", script], paths) | {"securityContext": {"privileged": True}}
     env = {"USE_GPUDIRECT": "tcpx" if tcpx else "fastrak", **_LIBRARY_PATH}
@@ -375,21 +352,19 @@ def _daemon(name: str, image: str, command: list[str], paths: dict[str, str]) ->
     }
 
 
-def _native_sidecar(daemon: Json, *capabilities: str) -> Json:
-    return daemon | {
-        "restartPolicy": "Always",
-        "securityContext": {"capabilities": {"add": list(capabilities)}},
-    }
+def _with_sidecar(
+    shape: Shape, spec: Json, daemon: Json, on_host: dict[str, str], rights: list[str], devices: list[str]
+) -> Json:
+    sidecar = daemon | {"restartPolicy": "Always", "securityContext": {"capabilities": {"add": rights}}}
+    volumes = [*host_paths(on_host | {"sys": "/sys", "proc-sys": "/proc/sys"}), shared_memory("128Gi")]
+    given = {f"devices.gke.io/container.{daemon['name']}": "".join(f"- path: /dev/{d}\n" for d in devices)}
+    return pod(shape, spec | {"initContainers": [sidecar], "volumes": volumes}, given | _interfaces(shape))
 
 
-def _devices(daemon: Json, devices: list[str]) -> Json:
-    return {f"devices.gke.io/container.{daemon['name']}": "".join(f"- path: /dev/{d}\n" for d in devices)}
-
-
-def _networked(shape: Shape, spec: Json, networks: tuple[str, ...], annotations: Json) -> Json:
+def _interfaces(shape: Shape) -> Json:
+    networks = shape.cluster.networks or ("default", "vpc1", "vpc2", "vpc3", "vpc4")  # only A3 may name none
     interfaces = [{"interfaceName": f"eth{n}", "network": network} for n, network in enumerate(networks)]
-    annotations = annotations | {
+    return {
         "networking.gke.io/default-interface": "eth0",
         "networking.gke.io/interfaces": json.dumps(interfaces),
     }
-    return pod(shape, spec, annotations)
