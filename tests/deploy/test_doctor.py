@@ -12,9 +12,8 @@ from prefect.blocks.system import Secret
 
 from seatrial import BigQueryHistory, GkeOptions, NodePool, Site, SqliteHistory, Test, TpuVms
 from seatrial.cli import main
-from seatrial.deploy import grants
 from seatrial.deploy.apply import apply
-from seatrial.deploy.doctor import examine
+from seatrial.deploy.doctor import examine, grants_script
 from seatrial.deploy.project import read_project
 from seatrial.plan.build import make_plan
 from tests.backends.gke.on_cluster import target_on
@@ -182,7 +181,7 @@ def test_the_os_login_user_may_act_as_the_vms():
     login = {"ssh_user": "sa_1", "os_login_key": "KEY", "service_account": "vm@example.com"}
     site = Site(name="any", targets={"tpu": TpuVms(project="tpus", zone="us-east5-a", **login)})
     granted = re.findall(
-        r"binding (\S+) --member ..{OS_LOGIN_MEMBER.* --role roles/(\S+)", grants.script(site, [])
+        r"binding (\S+) --member ..{OS_LOGIN_MEMBER.* --role roles/(\S+)", grants_script(site, [])
     )
     assert granted == [("tpus", "compute.osAdminLogin"), ("vm@example.com", "iam.serviceAccountUser")]
 

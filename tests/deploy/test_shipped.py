@@ -16,8 +16,13 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.server.events.schemas.automations import EventTrigger
 from prefect.server.events.schemas.events import ReceivedEvent
 
-from seatrial.deploy import prefect_yaml
-from seatrial.deploy.project import read_automations, read_project, suite_tag
+from seatrial.deploy.project import (
+    PREFECT_YAML,
+    read_automations,
+    read_project,
+    render_yaml,
+    suite_tag,
+)
 from tests.programs import program
 
 ROOT = Path(__file__).parents[2]
@@ -33,8 +38,8 @@ def project(monkeypatch):
 
 def test_prefect_yaml_is_current(project):
     fix = "run: seatrial deploy --site blocks/prod.py --write-yaml"
-    without_digests = re.sub(r"@sha256:\w+", "", prefect_yaml.PATH.read_text())
-    assert yaml.safe_load(without_digests) == yaml.safe_load(prefect_yaml.render(project)), fix
+    without_digests = re.sub(r"@sha256:\w+", "", PREFECT_YAML.read_text())
+    assert yaml.safe_load(without_digests) == yaml.safe_load(render_yaml(project)), fix
 
 
 @pytest.mark.parametrize("pool", ["tpu", "gpu"])
@@ -98,7 +103,7 @@ def test_the_digest_and_bisect_are_deployed(project):
 
 def test_plain_prefect_deploy_schedules_the_janitor_on_any_site(project):
     trial = replace(project, site=project.site.model_copy(update={"production": False}))
-    deployments = yaml.safe_load(prefect_yaml.render(trial))["deployments"]
+    deployments = yaml.safe_load(render_yaml(trial))["deployments"]
     active = [
         each["entrypoint"] for each in deployments for cron in each["schedules"] if cron.get("active", True)
     ]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from blocks import dev, files, maxtext, prod
-from seatrial.deploy import grants
+from seatrial.deploy.doctor import grants_script
 from seatrial.flows.discover import find_suites
 from seatrial.plan.build import make_plan
 from tests.cli.conftest import WATCHER
@@ -172,7 +172,7 @@ def test_every_script_passes_shellcheck():
 
 
 def test_the_grants_change_no_project_that_only_publishes_an_image(plans):
-    *first, ours, public = grants.script(prod.site, list(plans.values())).splitlines()
+    *first, ours, public = grants_script(prod.site, list(plans.values())).splitlines()
     assert not any("artifactregistry" in line for line in first)
     assert ours.startswith("gcloud projects add-iam-policy-binding tpu-prod-env-multipod ")
     assert public.startswith("# gcloud projects add-iam-policy-binding tpu-pytorch-releases ")

@@ -3,7 +3,7 @@
 import pytest
 
 from seatrial import Site
-from seatrial.deploy import grants
+from seatrial.deploy.doctor import grants_script
 from seatrial.testing import BackendContract
 from tests.cli.helpers import finish, start, strict_json, write_suite
 
@@ -33,7 +33,7 @@ def test_it_is_stored_in_the_block_and_has_a_schema_and_grants(prefect, target):
     finally:
         Site.delete("acme")
     assert "nodes" in Site.model_json_schema()["definitions"]["Spool"]["properties"]
-    assert f'setfacl -m "u:$ACCOUNT:rwx" {target.folder}' in grants.script(site, [])
+    assert f'setfacl -m "u:$ACCOUNT:rwx" {target.folder}' in grants_script(site, [])
 
 
 def test_it_runs_a_suite(prefect_url, installed, tmp_path):

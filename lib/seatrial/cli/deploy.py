@@ -43,9 +43,8 @@ def deploy(
     if write_yaml and (dry_run or overwrite or json):
         raise BadInput("--write-yaml only writes prefect.yaml; leave out --dry-run, --overwrite and --json")
     os.environ.setdefault("DO_NOT_TRACK", "1")
-    from seatrial.deploy import prefect_yaml
     from seatrial.deploy.apply import apply, create_tables
-    from seatrial.deploy.project import pin_image, read_project
+    from seatrial.deploy.project import PREFECT_YAML, pin_image, read_project, render_yaml, yaml_is_stale
     from seatrial.site.block import load_site
 
     from_block = is_block(site)
@@ -56,13 +55,13 @@ def deploy(
     with output.stdout_reserved():
         project = asyncio.run(pin_image(read_project(asyncio.run(load_site(site)))))
     if write_yaml:
-        prefect_yaml.PATH.write_text(prefect_yaml.render(project), "utf-8")
-        print(f"Wrote {prefect_yaml.PATH} for the site {project.site.name!r}.")
+        PREFECT_YAML.write_text(render_yaml(project), "utf-8")
+        print(f"Wrote {PREFECT_YAML} for the site {project.site.name!r}.")
         return
     for warning in project.warnings:
         output.warn(warning)
-    if prefect_yaml.is_stale(project):
-        output.warn(f"{prefect_yaml.PATH} is stale; run this command again with --write-yaml")
+    if yaml_is_stale(project):
+        output.warn(f"{PREFECT_YAML} is stale; run this command again with --write-yaml")
     changes = apply(project, dry_run=dry_run, overwrite=overwrite, save_site=not from_block)
     try:
         changes += create_tables(project, dry_run=dry_run)

@@ -62,12 +62,11 @@ def _create(path: Path, text: str) -> None:
 
 
 def prefect_yaml(folder: Path) -> str:
-    from seatrial.deploy.prefect_yaml import render
-    from seatrial.deploy.project import read_project
+    from seatrial.deploy.project import read_project, render_yaml
     from seatrial.site.block import load_site
 
     with contextlib.chdir(folder), output.stdout_reserved():
-        return render(read_project(asyncio.run(load_site("blocks/prod.py"))))
+        return render_yaml(read_project(asyncio.run(load_site("blocks/prod.py"))))
 
 
 def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) -> None:

@@ -192,13 +192,13 @@ def doctor(
     if grants:
         if json:
             raise BadInput("--grants prints commands; leave out --json")
-        from seatrial.deploy.grants import script
+        from seatrial.deploy.doctor import grants_script
         from seatrial.flows.discover import FLOWS
 
         with output.stdout_reserved():
             chosen = open_site(site, server or EmbeddedServer(), to_use=False)
             plans = make_plans(suite, chosen, {}) if suite or FLOWS.is_dir() else []
-        print(script(chosen, plans), end="")
+        print(grants_script(chosen, plans), end="")
         return 0
     with output.stdout_reserved():
         chosen = open_site(site, server or EmbeddedServer())

@@ -25,8 +25,7 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectLimitReached, ObjectNotFound, ObjectUnsupported
 from pydantic import Field, ValidationError
 
-from seatrial.deploy.prefect_yaml import SCHEDULE_SLUG
-from seatrial.deploy.project import DeployedFlow, Json, Project, read_automations
+from seatrial.deploy.project import SCHEDULE_SLUG, DeployedFlow, Json, Project, read_automations
 from seatrial.engine.capacity import lock_name
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite

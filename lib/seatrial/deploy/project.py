@@ -1,4 +1,4 @@
-"""Read and check what a repository deploys to a site: its flows, and deployments/. This needs no server."""
+"""Read and check what a repository deploys to a site, and write it as a prefect.yaml. This needs no server."""
 
 import posixpath
 import sys
@@ -245,3 +245,43 @@ def _is_shared(path: str | None, mounts: dict[str, bool]) -> bool:
     place = PurePosixPath(posixpath.normpath(path or "."))
     holders = [mount for mount in mounts if place.is_relative_to(mount)]
     return bool(holders) and mounts[max(holders, key=len)]
+
+
+PREFECT_YAML = Path("prefect.yaml")
+SCHEDULE_SLUG = "cron"
+
+
+def render_yaml(project: Project) -> str:
+    # It has no placeholder, so no variable that is unset or left over can change what it deploys.
+    document = {"pull": [], "deployments": [_deployment(entry, project) for entry in project.entries]}
+    body: str = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
+    return _header(project) + body
+
+
+def yaml_is_stale(project: Project) -> bool:
+    """Return whether prefect.yaml was written for this site and is out of date."""
+    text = PREFECT_YAML.read_text("utf-8-sig", errors="replace") if PREFECT_YAML.is_file() else ""
+    return text.startswith(_header(project)) and text != render_yaml(project)
+
+
+def _header(project: Project) -> str:
+    return (
+        f"# The deployments of the site {project.site.name!r}, generated from flows/ and deployments/.\n"
+        "# Do not edit it. Write it again with: seatrial deploy --site SITE_FILE --write-yaml\n"
+    )
+
+
+def _deployment(entry: DeployedFlow, project: Project) -> Json:
+    schedule: Json = {"slug": SCHEDULE_SLUG, "cron": entry.cron, "timezone": "UTC"}
+    # Without `active`, a new schedule is active and one that was paused stays so.
+    if not entry.is_active_on(project.site):
+        schedule["active"] = False
+    return {
+        "name": project.site.name,
+        "entrypoint": entry.entrypoint,
+        "parameters": entry.parameters,
+        "tags": entry.tags,
+        "schedules": [schedule] if entry.cron else [],
+        "work_pool": {"name": entry.pool, "job_variables": dict(project.job_variables)},
+        "build": [],  # or Prefect offers to build an image
+    }
