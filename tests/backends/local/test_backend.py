@@ -83,7 +83,8 @@ class TestLocal(BackendContract, RestartContract):
         for event in before + during + await follow(backend, workload):
             timeouts.observe(event)
             assert not timeouts.is_over
-        assert abs(only(Output, during)[0].at - only(Output, before)[0].at) < timedelta(minutes=10)
+        started = only(Started, before)[0].at
+        assert started < only(Output, during)[0].at < started + timedelta(minutes=10)
         outcome = timeouts.outcome()
         assert (outcome.expired, [exit.code for exit in outcome.exits]) == (None, [0])
 
