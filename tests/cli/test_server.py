@@ -83,6 +83,7 @@ def test_the_ui_shows_local_runs_serves_as_an_outside_server_and_dies_with_its_p
     wait_for(lambda: not processes_in(migrated), "the server to stop")
 
 
+@pytest.mark.slow
 def test_only_its_owner_can_use_the_server_of_a_run(migrated):
     folder = migrated / "home" / "prefect"
     folder.chmod(0o755)  # as it was made before
