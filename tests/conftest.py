@@ -12,6 +12,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "SEATRI
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", NO_GCE_CHECK="true")
 _prefect_home = tempfile.TemporaryDirectory(prefix="seatrial-tests-")
 os.environ.update(PREFECT_HOME=_prefect_home.name, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false")
+# A suite that a test defines has no commit, whatever state this checkout is in.
+os.environ["GIT_CEILING_DIRECTORIES"] = str(Path(__file__).parents[1])
 os.environ["XDG_STATE_HOME"] = _prefect_home.name  # for the leases of runs
 
 pytest_plugins = [

@@ -1,5 +1,6 @@
 import time
 from datetime import timedelta
+from pathlib import Path
 
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
 
@@ -33,3 +34,7 @@ def backend_for(site, target, new_google):
             return new_google()
 
     return OnStandIns(name=site).backend(target)
+
+
+def result_file(output):
+    return Path(f"{output.removesuffix('/')}.result.json")

@@ -20,6 +20,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import result_file
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(1800),
@@ -79,6 +81,6 @@ def test_only_the_run_that_learns_and_shows_it_passes(tmp_path):
     assert "NaN at step 2" in diverging["headline"]
 
     assert silent["verdict"] == "failed"
-    assert json.loads(Path(silent["output"], "result.json").read_text())["exit_code"] == 0
+    assert json.loads(result_file(silent["output"]).read_text())["exit_code"] == 0
     assert silent["output"] in silent["headline"]
     assert "/tensorboard (no event file)" in silent["headline"]

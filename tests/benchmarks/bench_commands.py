@@ -45,7 +45,7 @@ async def test_status_of_300_running_tests(capsys):
     record = SimpleNamespace(
         root=site.output_root, run_id="run", resumed=False, header=SimpleNamespace(round=1)
     )
-    published = live.LiveTests(site, "sample", False, record, tests)
+    published = live.LiveTests(site, "sample", False, "flow", record, tests)
     published.start(print)
     try:
         for count in (3, 300):

@@ -91,7 +91,7 @@ def test_a_failure_is_kept_entered_patched_and_passes(request, kind, tmp_path):
     desk.env["HOME"] = str(tmp_path)
     out = desk.call("run", "sample", "--keep", "30m", status=1)
     night = desk.call("history", "--json")
-    record = {file: file.read_bytes() for file in (tmp_path / "output").glob("sample/*/result.json")}
+    record = {file: file.read_bytes() for file in (tmp_path / "output").glob("sample/*.result.json")}
     assert desk.states() == {"train": "kept"}
     line = re.search(r"To enter it:\n +(.*)", out)[1]
     assert line.startswith({"job": "kubectl exec ", "tpu": "ssh ", "gpu": "ssh ", "loc": "env "}[kind[:3]])
@@ -121,7 +121,7 @@ def test_after_kill_9_kept_hardware_stays_until_its_expiry_and_no_longer(request
     write_suite(tmp_path, suite)
     run = desk.start("run", "sample", "--keep", "40s")
     try:
-        [file] = wait_for(lambda: list(tmp_path.glob("output/sample/broken-*/result.json")), "the verdict")
+        [file] = wait_for(lambda: list(tmp_path.glob("output/sample/broken-*.result.json")), "the verdict")
     finally:
         run.kill()
         finish(run)

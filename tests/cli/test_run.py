@@ -137,7 +137,7 @@ def test_a_second_ctrl_c_does_not_cut_the_cleanup_short(migrated):
         assert "Still deleting" in next(line for line in process.stderr if "Still" in line or "Trace" in line)
     ended = finish(process)
     assert (ended["status"], strict_json(ended["out"])["tests"][0]["verdict"]) == (1, "cancelled")
-    assert len(list(migrated.glob("home/output/sample/*/result.json"))) == 1
+    assert len(list(migrated.glob("home/output/sample/*.result.json"))) == 1
     assert processes_in(migrated) == []
 
 

@@ -78,7 +78,7 @@ echo speed: 7"""
     assert (result.verdict, result.metrics, result.warnings) == ("passed", {"loss": 1.5, "speed": 7}, ())
     assert result.log.startswith("gs://out/put/sample/t-")
     assert b"".join(read_log(result.log)).endswith(b"speed: 7\n")
-    assert b'"verdict": "passed"' in storage.read(f"{result.output}result.json")
+    assert b'"verdict": "passed"' in storage.read(f"{result.output.rstrip('/')}.result.json")
 
 
 async def test_a_nightly_is_waited_for_and_then_never_moves(site, registry, cluster, tmp_path, monkeypatch):
@@ -112,7 +112,7 @@ async def test_tests_that_wait_for_one_image_share_its_lookups(registry, tokens,
     targets = {"gke": SimpleNamespace(pulls_images=True)}
     site = SimpleNamespace(google=lambda: Google(tokens.credentials, registry.endpoints), targets=targets)
     record = RunRecord(f"{tmp_path}/", "run")
-    await record.open(datetime.now(UTC).date())
+    await record.begin(datetime.now(UTC).date())
     images, test = Images(site, record), Test(name="t", run="true", target="gke", image=f"{IMAGE}:late")
     with disable_run_logger():
         errors = await asyncio.gather(*(images.pinned(test) for _ in range(3)), return_exceptions=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from prefect import flow
 
-from seatrial import JsonLines, LogContains, Result, Site, Test, provision, run_test, storage
+from seatrial import Json, JsonLines, LogContains, Result, Site, Test, Threshold, provision, run_test, storage
 from seatrial.backends.local.backend import LocalBackend
 from seatrial.engine import attempts
 from seatrial.engine.lifecycle import run_of
@@ -15,6 +15,7 @@ from seatrial.engine.workloads import Workloads
 from seatrial.spec.errors import InfraError
 from tests.backends.contract import until
 from tests.engine.running import night_of, processes_of, run_tests, suite_of
+from tests.helpers import result_file
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_an_attempt_that_vanished_unseen_gets_a_result_too(prefect):
         return first, await run_test(test)
 
     first, result = asyncio.run(interrupted())
-    lost = Result.model_validate_json(Path(first.output, "result.json").read_text())
+    lost = Result.model_validate_json(result_file(first.output).read_text())
     assert (lost.verdict, lost.cause, result.verdict, result.attempts) == ("error", "node_lost", "passed", 2)
 
 
@@ -72,13 +73,13 @@ def test_a_delete_that_failed_is_repeated_while_others_wait(prefect, tmp_path, h
 
 def test_our_files_and_the_scripts_are_kept_apart(prefect):
     flushed = 'until [ -e "${SEATRIAL_OUTPUT%/}.logs" ]; do echo .; sleep 0.2; done; sleep 0.2'
+    judged = {"metrics": [Json("result.json")], "checks": [Threshold("tps", at_least=7)]}
     night = run_tests(
         Test(name="none", run=flushed, metrics=[JsonLines("*.json")]),
-        Test(name="own", run='echo mine > "$SEATRIAL_OUTPUT/result.json"'),
+        Test(name="own", run="""echo '{"tps": 7}' > "$SEATRIAL_OUTPUT/result.json" """, **judged),
     )
     assert night.verdicts == {"none": "failed", "own": "passed"}
-    assert "result.script.json" in night.results["own"].warnings[0]
-    assert Path(night.results["own"].output, "result.script.json").read_text() == "mine\n"
+    assert Path(night.results["own"].output, "result.json").read_text() == '{"tps": 7}\n'
 
 
 async def test_a_stop_between_the_delete_and_the_result_still_gives_a_result(prefect, home, monkeypatch):
@@ -93,7 +94,7 @@ async def test_a_stop_between_the_delete_and_the_result_still_gives_a_result(pre
     await until(lambda: any(each.phase == "running" for each in news), "it to run")
     night.cancel()
     await until(night.done, "the run to end")
-    [file] = home.glob("output/sample/long-*/result.json")
+    [file] = home.glob("output/sample/long-*.result.json")
     assert Result.model_validate_json(file.read_text()).verdict == "cancelled"
 
 
@@ -114,7 +115,7 @@ def test_a_cancel_stands_although_its_process_died_before_the_result(prefect, ho
         return first, await run_test(test)
 
     first, result = asyncio.run(interrupted())
-    ended = Result.model_validate_json(Path(first.output, "result.json").read_text())
+    ended = Result.model_validate_json(result_file(first.output).read_text())
     assert (ended.verdict, result.verdict, result.attempts) == ("cancelled", "passed", 2)
     assert not processes_of(home)
 

@@ -91,7 +91,7 @@ def curve():
     [flow], site = find_suites("curve.py"), asyncio.run(load_site("prod.py"))
 
     def run_by_hand(**parameters):
-        plan, secrets = asyncio.run(prepare(flow.definition, site, parameters, RunOptions(by_hand=True)))
+        plan, secrets = asyncio.run(prepare(flow.definition, site, parameters, RunOptions()))
         news = []
         asyncio.run(launch(flow, plan, secrets, parameters, news.append))
         return news[-1].result

@@ -12,11 +12,10 @@ from seatrial.flows.janitor import sweep
 from seatrial.flows.starts import recording_failure
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions, parse_keep
-from seatrial.records import suite_starts
+from seatrial.records import starts
 from seatrial.records.hardware import kept_workloads
 from seatrial.records.run_record import RunRecord
 from seatrial.spec.errors import BadInput
-from seatrial.spec.workload import Workdir
 from tests.engine.running import night_of, suite_of
 
 SITE = Site(name="embedded")
@@ -77,9 +76,8 @@ async def test_a_trial_is_reused_only_by_a_trial_and_is_never_the_latest_run(pre
 
     assert (await night_of(sample, keep=0)).results["convert"].trial
     assert await planned(sample, {"keep": 2}, reuse=True) == ["train"]
-    assert await planned(sample, reuse=True, workdir=Workdir(archive="", size=1, digest="a")) == ["train"]
     assert await planned(sample, reuse=True) == ["convert", "train"]
-    with pytest.raises(BadInput, match="but for trials"):
+    with pytest.raises(BadInput, match="but for other trials"):
         await planned(sample, failed=True)
 
 
@@ -94,8 +92,8 @@ async def test_a_trial_that_cannot_start_is_not_recorded_as_the_night(parameters
 
     planning = prepare(sample.definition, SITE, parameters)
     with pytest.raises(BadInput):
-        await recording_failure(planning, sample.definition, SITE, parameters, None)
-    assert bool(suite_starts.read(SITE)) == is_recorded
+        await recording_failure(planning, sample.definition, SITE, parameters, RunOptions())
+    assert bool(starts.of_suites(SITE).list()) == is_recorded
 
 
 async def fails_in_its_steps(test):

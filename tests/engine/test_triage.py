@@ -106,12 +106,12 @@ def test_failures_that_a_test_causes_are_failed_in_one_attempt(prefect, tmp_path
         assert words in result.headline
 
 
-def test_a_pass_after_an_error_that_only_the_log_showed_is_flaky(prefect, tmp_path):
+def test_a_pass_after_an_error_that_only_the_log_showed_is_not_flaky(prefect, tmp_path):
     Site(name="retrying", retries=1).save("retrying", overwrite=True)
     once = f'[ -e "$MARK" ] || {{ touch "$MARK"; echo "{REMOTE_GIT}"; exit 128; }}'
     test = Test(name="git", setup=once, run="true", env={"MARK": str(tmp_path / "mark")})
     result = run_tests(test, site="retrying").results["git"]
-    assert (result.verdict, result.attempts, result.flaky) == ("passed", 2, True)
+    assert (result.verdict, result.attempts, result.flaky) == ("passed", 2, False)
 
 
 def fault(n, **fields):

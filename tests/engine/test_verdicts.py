@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seatrial import JsonLines, LogPattern, Site, TensorBoard, Test, Threshold
 from tests.engine.running import logged, processes_of, run_tests, subflows
-from tests.helpers import wait_for
+from tests.helpers import result_file, wait_for
 
 LOSS = {"metrics": [LogPattern(r"loss: (?P<loss>\S+)")], "checks": [Threshold("loss", at_most=2)]}
 
@@ -100,7 +100,7 @@ def test_chains_and_what_prefect_shows(prefect):
     assert "\n500\n" not in ending
     result = night.results["broken"]
     assert Path(result.log).read_text().split() == [str(n) for n in range(1, 1001)]
-    assert json.loads(Path(result.output, "result.json").read_text())["exit_code"] == 1
+    assert json.loads(result_file(result.output).read_text())["exit_code"] == 1
     history = Site(name="any").open_history().read(since=result.date)
     assert {r.id: r.verdict for r in history} == night.verdicts
 

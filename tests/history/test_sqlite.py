@@ -99,10 +99,12 @@ def test_a_newer_or_foreign_file_is_refused_and_untouched(path, make, message):
     assert path.read_bytes() == before
 
 
-def test_a_result_from_a_newer_version_is_explained(path):
+def test_a_result_that_cannot_be_read_is_named_and_the_rest_is_read(path):
     execute(path, FORMAT_1.replace('"cause":"check"', '"cause":"sunspots"'))
-    with pytest.raises(BadInput, match=r"whose cause .* upgrade Seatrial"):
-        SqliteStore(path).read(since=DAY)
+    (store := SqliteStore(path)).record(other := result(run_id="other"))
+    assert store.read(since=DAY) == [other]
+    [line] = store.damaged
+    assert str(path) in line and "its cause is damaged or from a later version" in line
 
 
 def test_a_path_that_cannot_be_a_file_is_named(path):

@@ -66,7 +66,7 @@ def speeds(marks, image_from=0):
 def test_a_regression_begins_on_its_first_slow_night(marks, first):
     nights = list(speeds(marks))
     assert first_bad_night(nights) == first
-    assert rows_of(nights)[0].since == nights[first].date
+    assert rows_of(nights, lambda _: {})[0].since == nights[first].date
 
 
 def test_an_image_that_changed_on_the_first_slow_night_is_named():

@@ -77,7 +77,7 @@ def test_gzipped_files_are_read_and_a_kept_copy_counts_once(output):
 
 def test_a_folders_json_files_are_for_json_alone_and_our_result_is_for_neither(output):
     (output / "state.json").write_text('{"loss": 5}')
-    (output / "result.json").write_text('{"attempts": 1}')
+    (output / "result.json").write_text('{\n  "format": 1,\n  "suite": "as format 1 has it", "attempts": 1}')
     assert values(read(output, ".")) == {"loss": [1]}
     assert values(read_source(Json("."), output=f"{output}/", logs={}, since=None)) == {"loss": [5]}
 

@@ -36,7 +36,7 @@ def test_only_a_retry_after_an_end_or_a_cancel_begins_a_round(history, retry):
 @pytest.mark.parametrize(("verdict", "outlives"), [("passed", True), ("failed", False), ("cancelled", False)])
 async def test_only_a_pass_outlives_its_round(tmp_path, verdict, outlives):
     record, result = RunRecord(f"{tmp_path}/", "run"), result_of("one", verdict)
-    await record.open(result.date)
+    await record.begin(result.date)
     workload = workload_of(Test(name="one", run="true"), tmp_path)
     await record.save(Entry(workload=workload, round=1, result=result))
     assert await record.current_result("one") == result

@@ -12,8 +12,8 @@ async def test_states_and_cancels_go_through_a_bucket(gcs, monkeypatch):
     root, cancelled = f"{gcs.bucket('b')}/", []
     connection.configure(root, lambda: {"token": "anon", "endpoint_url": gcs.url})
     site = Site(name="site", output=root)
-    await (record := RunRecord(root, "run")).open(dt.date(2026, 1, 31))
-    published = live.LiveTests(site, "suite", False, record, {"a [é]/*": Test(name="a", run="true")})
+    await (record := RunRecord(root, "run")).begin(dt.date(2026, 1, 31))
+    published = live.LiveTests(site, "suite", False, "flow", record, {"a [é]/*": Test(name="a", run="true")})
     published.set("a [é]/*", "queued", "room")
     published.start(cancelled.append)
     try:

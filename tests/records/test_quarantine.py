@@ -79,7 +79,9 @@ def test_a_damaged_quarantine_stops_no_test_and_is_named(prefect):
 def test_advice(story, until, kinds):
     if until:
         add("tr*", until)
-    results = [night(number, [], suite="sample", **NIGHTS[mark]) for number, mark in enumerate(story)]
+    results = [
+        night(number, [], suite="sample", definition="a", **NIGHTS[mark]) for number, mark in enumerate(story)
+    ]
     assert [advice.kind for advice in quarantine.advice(SITE, results)] == kinds
 
 

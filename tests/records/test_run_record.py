@@ -10,12 +10,12 @@ from tests.helpers import workload_of
 async def test_a_save_that_is_tried_again_does_not_undo_a_later_one(tmp_path, monkeypatch):
     record, write, failures = RunRecord(f"{tmp_path}/", "run"), storage.write, [OSError("no reply")]
 
-    def fail_once(url, data):
+    def fail_once(*arguments):
         if failures:
             raise failures.pop()
-        write(url, data)
+        write(*arguments)
 
-    await record.open(date.min)
+    await record.begin(date.min)
     monkeypatch.setattr(storage, "write", fail_once)
     entry = Entry(workload=workload_of(Test(name="a", run="true"), tmp_path), round=1)
     earlier = asyncio.create_task(record.save(entry))

@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from seatrial import LogPattern, NoRegression, Site, Test, Threshold, suite
-from seatrial.records import suite_starts
+from seatrial.records import starts
 from seatrial.report.build import write_page, write_report
 from seatrial.spec.result import CheckResult
+from seatrial.spec.starts import SuiteStart
 from tests.deployed.test_retry import browser_page
 from tests.engine.running import run_flow
 from tests.report.pages import NOW, nights, shown_on
@@ -78,7 +79,7 @@ def test_a_test_that_was_due_and_has_no_result_does_not_pass(site, tmp_path, sta
     )
     earlier = NOW - dt.timedelta(1 if sections else 3)
     fields = {"suite": "sample", "date": earlier.date(), "at": earlier} | start
-    suite_starts.save(site, suite_starts.Start(**fields))
+    starts.save_suite(site, SuiteStart(**fields))
     assert [test["section"] for test in shown_on(report(site, tmp_path)[1])] == (sections or ["Not run"] * 2)
 
 
@@ -162,9 +163,12 @@ def test_the_embedded_servers_link_is_a_command(site, tmp_path):
 
 def test_only_a_test_that_changed_its_mind_is_called_flaky(site, tmp_path, browse):
     mended = [
-        night.model_copy(update={"image": f"image:{n}"}) for n, night in enumerate(nights("mended", "F.F."))
+        night.model_copy(update={"image": f"image:{n}"})
+        for n, night in enumerate(nights("mended", "F.F.", definition="a"))
     ]
-    write_page(site, str(path := tmp_path / "report.html"), mended + nights("flaky", "F.F."))
+    write_page(site, str(path := tmp_path / "report.html"), mended + nights("flaky", "F.F.F", definition="a"))
     page = browse(path)
     expect(page.locator("#advice li")).to_have_count(1)
     expect(page.locator("#advice li")).to_contain_text("sample/flaky")
+    page.get_by_label("Verdict").select_option("flaky")
+    expect(names(page)).to_have_text(["flaky"])

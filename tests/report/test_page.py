@@ -38,13 +38,13 @@ MARKUP = "</script><!--<img src=x>\"'&amp; {{ 7 }} [a](b) ]]>"
     ],
 )
 def test_what_broke_and_since_when(marks, section, since):
-    rows, _ = mark_absent(rows_of(nights("t", marks) + nights("other", ".")), {})
+    rows = mark_absent(rows_of(nights("t", marks) + nights("other", "."), lambda _: {}), {}, {})
     [row] = [row for row in rows if row.latest.id == "t"]
     assert (row.section, row.since and (NOW.date() - row.since).days) == (section, since)
 
 
 def test_a_pass_earlier_on_the_same_date_is_the_last_pass():
-    [row] = rows_of(nights("t", ".") + nights("t", "F"))
+    [row] = rows_of(nights("t", ".") + nights("t", "F"), lambda _: {})
     assert (row.section, row.last_pass) == ("New failures", NOW.date())
 
 

@@ -45,5 +45,5 @@ def read(stage, runs):
             found += page
         for subflow in sorted(found, key=lambda subflow: subflow["created"]):
             subflows.setdefault(subflow["name"], []).append(subflow["state_name"])
-    files = {file.parent.name: result for file, result in stage.documents("*/*/result.json").items()}
+    files = {file.name.split(".")[0]: result for file, result in stage.documents("*/*.result.json").items()}
     return Told({table: stage.bigquery.rows(table) for table in TABLES}, files, subflows)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,7 +47,7 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
         None,
         junit,
         json,
-        RunOptions(by_hand=True),
+        RunOptions(),
     )
     from seatrial.report.build import write_page
     from seatrial.site.block import load_site
@@ -84,7 +84,7 @@ def run(
     record
         On a production site, count the results as the night's: in baselines, the report and notifications.
     failed
-        Only the tests that did not pass in the suite's latest run that was no trial. It implies --reuse.
+        Only the tests that are still red on the latest night, or in this trial. It implies --reuse.
     reuse
         Take the outputs of needed tests from their latest pass, where that is still valid.
     workdir
@@ -100,7 +100,7 @@ def run(
     span = None if keep is None else parse_keep(keep)
     with tempfile.TemporaryDirectory(prefix="seatrial-") as folder:
         packed = pack(workdir.expanduser(), Path(folder, "workdir.tar.gz"), output.warn) if workdir else None
-        how = RunOptions(failed=failed, reuse=reuse, keep=span, workdir=packed, by_hand=not record)
+        how = RunOptions(failed=failed, reuse=reuse, keep=span, workdir=packed, record=record)
         return _status(_run(suite, parameters, site, junit, json, how))
 
 
@@ -127,7 +127,7 @@ def _run(
     if junit:
         junit.write_bytes(junit_xml(results))
     if not results:
-        console.print(f"{plan.definition.name}: no selected test failed in its latest run, of {plan.date}")
+        console.print(f"{plan.definition.name}: no selected test is red, as of {plan.date}")
         if json:
             output.print_json({"suite": plan.definition.name, "passed": True, "tests": []})
         return results
@@ -160,11 +160,19 @@ def _launch(
 ) -> "tuple[Plan, list[Result]]":
     from seatrial.flows.discover import find_suites
     from seatrial.flows.janitor import sweep_dead_runs
-    from seatrial.flows.starts import recording_failure
+    from seatrial.flows.starts import record_import_failure, recording_failure
     from seatrial.flows.suite import launch
     from seatrial.plan.build import prepare
 
-    suites = find_suites(ref)
+    try:
+        suites = find_suites(ref)
+    except BadInput as error:
+        if not (parameters or how.failed or how.workdir):
+            with suppress(BadInput, InfraError):  # the error that matters is raised below
+                chosen = open_site(site, server)
+                if how.record or not chosen.production:
+                    record_import_failure(ref, chosen, error)
+        raise
     if len(suites) > 1:
         names = ", ".join(suite.definition.name for suite in suites)
         raise BadInput(f"{ref} holds several suites ({names}); keep one suite a file")
@@ -172,17 +180,11 @@ def _launch(
     if chosen.names_blocks:
         server.wait_until_ready()
     planning = prepare(suites[0].definition, chosen, parameters, how)
-    if not (how.failed or how.workdir or (how.by_hand and chosen.production)):  # a run that counts
-        planning = recording_failure(planning, suites[0].definition, chosen, parameters, None)
-    plan, secrets = asyncio.run(planning)
-    if not how.by_hand and plan.trial:
-        raise BadInput(
-            "--record cannot record a run with a changed image or parameter; leave out one or the other"
-        )
+    plan, secrets = asyncio.run(recording_failure(planning, suites[0].definition, chosen, parameters, how))
     for note in plan.notes:
         view.note(note)
     if not plan.tests:
-        return plan, []
+        return plan, plan.left_red
     if plan.labels.unrecorded:
         output.warn(
             f"{chosen.name} is a production site, so this run is a trial; --record would make it count"
@@ -202,7 +204,7 @@ def _launch(
     finally:
         view.end()
     results = [view.results.get(test.id) or _cancelled(plan, test.id) for test in plan.tests]
-    return plan, _red_unless_completed(state, results)
+    return plan, _red_unless_completed(state, results + plan.left_red)
 
 
 def _red_unless_completed(state: "State[Any] | None", results: list[Result]) -> list[Result]:

@@ -46,5 +46,5 @@ def run_until_stopped(work: Callable[[], Awaitable[T]]) -> T | None:
 
     try:
         return asyncio.run(main())
-    except (KeyboardInterrupt, asyncio.CancelledError, TerminationSignal):
+    except (KeyboardInterrupt, SystemExit, asyncio.CancelledError, TerminationSignal):
         return None

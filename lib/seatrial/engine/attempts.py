@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from prefect.exceptions import Pause
+
 from seatrial import clock
 from seatrial.engine.results import CANCELLED, error_fields
 from seatrial.engine.run import Run
 from seatrial.engine.test_run import Action, Change, change_since, next_action
+from seatrial.history.nights import blames_the_test, is_unchanged
 from seatrial.judge.checks import describe_exception
 from seatrial.orchestration.signals import cancel_behind, signal_behind, uninterrupted
 from seatrial.records.run_record import Entry
@@ -40,6 +43,7 @@ async def _decide(run: Run, test: Test, asked_again: bool) -> tuple[Action, Entr
             "workload": entry.workload.model_copy(update={"test": test}),
             "result": None,
             "revision": entry.revision + bool(entry.result),
+            "revised_at": clock.now(),
             "has_failed": entry.has_failed and test.has_definition_of(entry.test),
             "steps_passed": entry.result.passed if entry.result else entry.steps_passed,
         }
@@ -51,7 +55,7 @@ async def _decide(run: Run, test: Test, asked_again: bool) -> tuple[Action, Entr
 async def _change(run: Run, test: Test, entry: Entry) -> Change:
     needs, passed = None, entry.result if entry.stage == "passed" else None
     with suppress(BadInput):
-        needs = tuple([await _output_of(run, test, id) for id in test.needs])
+        needs = tuple([await _output_of(run, test, id, even_if_pruned=True) for id in test.needs])
     references = [await run.record.entry(id) for id in test.compared_with]
     is_newer = passed and any(other and other.workload.created_at > passed.ended_at for other in references)
     return change_since(entry, test, needs, bool(is_newer))
@@ -105,12 +109,12 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
     entry.written = None if written.has_definition_of(test) else written
     if last:
         result = last.result
-        # An error with an exit code was blamed on the infrastructure from the log alone, which may be wrong.
-        in_doubt = result and result.verdict == "error" and result.exit_code
-        entry.has_failed = last.has_failed or bool(in_doubt or (result and result.verdict == "failed"))
-        # Only the same definition, on the same inputs, can be flaky.
-        unedited = written.has_definition_of(last.test)
-        entry.has_failed &= unedited and workload.needs == last.workload.needs
+        # Only the same test, on the same inputs, can be flaky. A copy that steps made may differ every time.
+        now = run.results.of_attempt(workload.model_copy(update={"test": last.workload.test}), "passed", "")
+        unchanged = written.has_definition_of(last.test) and workload.needs == last.workload.needs
+        if unchanged and (not result or is_unchanged(result, now)):
+            entry.has_failed = last.has_failed or bool(result and blames_the_test(result))
+        entry.earlier_outputs = [*last.earlier_outputs, last.workload.output]
         ran = result.duration.total_seconds() if result and result.duration else 0
         entry.lost_seconds = last.lost_seconds + ran
     await run.record.save(entry)
@@ -118,7 +122,7 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
     return workload
 
 
-async def _output_of(run: Run, test: Test, needed: str) -> str:
+async def _output_of(run: Run, test: Test, needed: str, even_if_pruned: bool = False) -> str:
     if reused := run.labels.reused.get(needed):
         return reused.output
     entry = await run.record.entry(needed)
@@ -126,6 +130,8 @@ async def _output_of(run: Run, test: Test, needed: str) -> str:
         raise BadInput(
             f"test {test.id!r}: it needs {needed!r}, which has not passed in this run; run that first"
         )
+    if entry.is_pruned and not even_if_pruned:
+        raise BadInput(f"test {test.id!r}: the janitor has removed the output of {needed!r}; start a new run")
     return entry.workload.output
 
 
@@ -173,7 +179,9 @@ def as_steps_error(error: BaseException) -> InfraError | StepsError:
 def is_raised_by_steps(run: Run, test: Test, error: BaseException) -> bool:
     """Say whether an exception, even a cancel or an exit, comes from a test's running steps and is no shutdown."""
     test_run = run.test_runs[test.id]
-    return bool(test_run.steps) and not (signal_behind(error) or test_run.is_stopping)
+    return bool(test_run.steps) and not (
+        signal_behind(error) or test_run.is_stopping or isinstance(error, Pause)
+    )
 
 
 async def release(run: Run, workload: Workload) -> None:
@@ -185,6 +193,7 @@ async def release(run: Run, workload: Workload) -> None:
 
 async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
     """Delete a workload and record why, after an error or a stop. After an eviction it is left running."""
+    run.cancellation.run_paused |= isinstance(reason, Pause)
     if not isinstance(reason, Exception) and is_raised_by_steps(run, workload.test, reason):
         reason = as_steps_error(reason)
     for_good = isinstance(reason, Exception) or run.test_runs[workload.test.id].is_cancelled
@@ -198,7 +207,7 @@ async def abandon(run: Run, workload: Workload, reason: BaseException) -> None:
         # With an outcome on record, a retry judges that and does not run the test again.
         if not entry or entry.workload.attempt != workload.attempt or entry.result or entry.outcome:
             return
-        ending = error_fields(reason) if isinstance(reason, Exception) else CANCELLED
+        ending = error_fields(reason) if isinstance(reason, Exception) else run.results.stopped
         result = await _record_ending(run, entry, ending)
     finally:
         await deletion

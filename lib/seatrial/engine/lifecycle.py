@@ -13,22 +13,26 @@ from uuid import UUID
 
 from prefect import Flow, State, get_client
 from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import Pause
 
 from seatrial import clock
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
 from seatrial.orchestration import compat, restarts, subflows
+from seatrial.orchestration.schedules import date_of
 from seatrial.orchestration.signals import uninterrupted
 from seatrial.plan import provenance, validation
 from seatrial.plan.build import RunLabels, load_secrets
-from seatrial.records import quarantine
-from seatrial.records.run_record import Entry, RunRecord
+from seatrial.plan.definition import RunOptions
+from seatrial.records import quarantine, starts
+from seatrial.records.run_record import Entry, RunRecord, with_storage_retries
 from seatrial.report import notify
 from seatrial.site.block import load_site
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import distinct_slug
 from seatrial.spec.result import Result
+from seatrial.spec.starts import RunStart
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 
@@ -135,8 +139,13 @@ async def _create(
     flow_run: FlowRun, site: Site, labels: RunLabels, date: dt.date | None, ids: list[str]
 ) -> Run:
     record = RunRecord(site.output_root, await restarts.stable_id(flow_run))
-    scheduled = flow_run.expected_start_time or clock.now()
-    await record.open(date or scheduled.astimezone(dt.UTC).date(), tests=ids, reused=labels.reused)
+    if not await record.resume():
+        date, is_whole = date or await date_of(flow_run), bool(ids) and len(ids) == len(labels.all_ids)
+        start = RunStart(run_id=record.run_id, date=date, at=clock.now(), tests=ids, is_whole=is_whole)
+        await with_storage_retries(starts.save_run, site, labels.suite, labels.series, start)
+        await record.begin(
+            date, tests=ids, reused=labels.reused, left_red=labels.left_red, server=restarts.server()
+        )
     commit, dirty = await asyncio.to_thread(provenance.commit_of, labels.file)
     started = {"started_by": provenance.started_by(flow_run), "commit": commit, "dirty": dirty}
     labels = labels.model_copy(update={"link": compat.ui_url(flow_run), **started})
@@ -209,6 +218,7 @@ async def _finish(run: Run) -> None:
 
 
 async def _stop(run: Run, reason: BaseException) -> None:
+    run.cancellation.run_paused |= isinstance(reason, Pause)
     await asyncio.gather(*(attempts.abandon(run, each, reason) for each in list(run.workloads.live.values())))
     if isinstance(reason, Exception) or not await run.cancellation.is_evicted():
         # A signal may have come between an attempt's delete and its result.
@@ -233,7 +243,11 @@ async def _end_round(run: Run) -> None:
 
 async def _close_subflows(run: Run) -> None:
     async def result_of(test_id: str) -> Result | None:
-        return run.test_runs[test_id].result or await run.record.current_result(test_id)
+        result = run.test_runs[test_id].result or await run.record.current_result(test_id)
+        is_paused = run.cancellation.run_paused and test_id in run.tests
+        return result or (
+            run.results.of_test(run.tests[test_id], **run.results.stopped) if is_paused else None
+        )
 
     closing = subflows.close_leftovers(run.flow_run, result_of)
     await run.warnings.warn_on_error(run.labels.suite, "close the subflows that were left open", closing)
@@ -248,9 +262,13 @@ async def _open_for_plain_flow(flow: Flow[..., Any], flow_run: FlowRun, site: st
         if close_seatrial_run not in flow.on_completion_hooks:
             for register in (flow.on_completion, flow.on_failure, flow.on_crashed, flow.on_cancellation):
                 register(close_seatrial_run)
+        if opened := runs.get(str(flow_run.id)):
+            return opened
+        chosen = await site_for(flow_run, site)
         labels = RunLabels(suite=distinct_slug(flow.name), file=Path(inspect.getfile(flow.fn)))
-        opened = runs.get(str(flow_run.id))
-        return opened or await _open(flow_run, await site_for(flow_run, site), labels, None, (), {})
+        return await _open(
+            flow_run, chosen, labels.under(chosen, RunOptions(deployed=compat.is_deployed())), None, (), {}
+        )
     finally:
         _opening.pop(flow_run.id).set_result(None)
 

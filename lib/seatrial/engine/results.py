@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from seatrial import clock, storage
 from seatrial.engine.test_run import TestRun
+from seatrial.history.nights import is_flaky
 from seatrial.judge.differences import compare_with_earlier_images, since_last_pass
 from seatrial.judge.incidents import is_in_incident
 from seatrial.records import packages
 from seatrial.records.history_writer import HistoryWriter
 from seatrial.records.quarantine import Quarantine, covering
-from seatrial.records.run_record import Entry, output_bytes
-from seatrial.spec.errors import InfraError, StepsError
+from seatrial.records.run_record import Entry, output_files
+from seatrial.spec.errors import BadInput, InfraError, StepsError
 from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Result, Verdict
 from seatrial.spec.test import Test
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CANCELLED: dict[str, Any] = {"verdict": "cancelled", "headline": "cancelled"}
+PAUSED = CANCELLED | {"headline": "its run was paused; it starts again when that is resumed", "paused": True}
 SPEC_LENGTH = 120
 _SLOW_THREADS = ThreadPoolExecutor(3, "results")
 
@@ -89,6 +91,7 @@ class Results:
             "spec": self._spec(test),
             "quarantine": self._quarantine(test, verdict),
             "reused": {id: reused[id] for id in test.needs if id in reused},
+            "inputs": self._run.labels.inputs.get(test.id),
             "workdir": workdir and workdir.digest,
             "ended_at": clock.now(),
         }
@@ -101,6 +104,11 @@ class Results:
             workload.target.model_dump_json(exclude={"capacity"}, exclude_defaults=True)
         )
         return self.of_test(workload.test, verdict, headline, **fields)
+
+    @property
+    def stopped(self) -> dict[str, Any]:
+        """The fields of the result of a test that was stopped."""
+        return PAUSED if self._run.cancellation.run_paused else CANCELLED
 
     def failed_in_steps(self, result: Result, error: StepsError) -> Result:
         """Turn a pass into a failure of the test's steps. Any other result is returned unchanged."""
@@ -143,9 +151,16 @@ class Results:
             result = await self._keep_or_delete(entry.workload, result)
             if result.passed and result.id in self._run.labels.all_needed:
                 with suppress(OSError):
-                    size = await in_slow_thread(output_bytes, entry.workload.output)
-                    entry = entry.model_copy(update={"output_bytes": size})
-            result = result.model_copy(update={"lost_seconds": entry.lost_seconds})
+                    files = await in_slow_thread(output_files, entry.workload.output)
+                    entry = entry.model_copy(update={"output_files": files})
+            result = result.model_copy(
+                update={
+                    "lost_seconds": entry.lost_seconds,
+                    "revised_at": entry.revised_at,
+                    "flaky": result.flaky or (result.passed and await self._failed_tonight(result)),
+                    "warnings": (*result.warnings, *self._run.baselines.warnings(entry.workload.test)),
+                }
+            )
             if result.verdict == "failed":
                 changes = await self._changes(entry.workload.test, result)
                 result = result.model_copy(update={"changes": changes})
@@ -159,9 +174,7 @@ class Results:
         add = in_slow_thread(self._history.add, with_warnings(), retried, inherited)
         await warn_on_error(result.id, "add the result to the history", add)
         if entry:
-            file = f"{entry.workload.output}result.json"
-            rename = asyncio.to_thread(_rename_scripts_file, file, result.run_id)
-            await warn_on_error(result.id, f"keep the script's own {file}", rename)
+            file = entry.workload.result_file
             write = asyncio.to_thread(storage.write, file, with_warnings().model_dump_json(indent=2).encode())
             await warn_on_error(result.id, f"write {file}", write)
             round = entry.round if replaced else self._run.record.header.round
@@ -174,6 +187,13 @@ class Results:
         if not (replaced or retried):
             self._run.live.remove(result.id)
         return result
+
+    async def _failed_tonight(self, result: Result) -> bool:
+        """Say whether another run of this date failed the test that has now passed unchanged."""
+        with suppress(BadInput, InfraError):  # recording the result meets the same trouble, and reports it
+            failures = await in_slow_thread(self._run.baselines.failures_tonight, result.id)
+            return any(is_flaky(failure, result) for failure in failures)
+        return False
 
     async def _keep_or_delete(self, workload: Workload, result: Result) -> Result:
         if not (workload.keep and workload.name in self._run.workloads.live):
@@ -196,10 +216,3 @@ class Results:
             load = partial(packages.load, self._run.site.output_root)
             changes = await in_slow_thread(since_last_pass, result, past, load) + changes
         return tuple(changes)
-
-
-def _rename_scripts_file(file: str, run_id: str) -> None:
-    """Copy a `result.json` that the test's script wrote to another name, and raise to warn of that."""
-    if (data := storage.read(file)) is not None and f'"run_id": "{run_id}"'.encode() not in data:
-        storage.write(other := file.removesuffix(".json") + ".script.json", data)
-        raise FileExistsError(f"that name is Seatrial's, so it is now {other}")

@@ -36,7 +36,7 @@ class Run:
         self.warnings = Warnings(self.masker, get_run_logger())
         self.workloads = Workloads(site, self.masker.secrets, self.warnings)
         self.baselines = Baselines(site, labels.suite, labels.dataset, record, self.tests)
-        self.live = LiveTests(site, labels.suite, labels.trial, record, self.tests)
+        self.live = LiveTests(site, labels.suite, labels.trial, str(flow_run.id), record, self.tests)
         self.results = Results(self)
         self.capacity = CapacityQueue(site, self.id, self.workloads, self.live)
         self.images = Images(site, record)

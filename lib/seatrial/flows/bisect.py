@@ -143,7 +143,9 @@ async def bisect(
     try:
         subject = await subject_of(suite, test, await site_for(this_flow_run(), site))
         no_waiting = subject.plan.site.model_copy(update={"image_timeout": dt.timedelta(0)})
-        labels = subject.plan.labels.model_copy(update={"trial": True})
+        labels = subject.plan.labels.model_copy(
+            update={"trial": True, "unrecorded": False, "variant": "bisect"}
+        )
         async with open_run(no_waiting, labels, secrets=subject.secrets) as run:
             # Tonight's results must not move the ends of a search that is under way.
             stored = Store(f"{run.record.root}records/{run.id}/", Question)

@@ -10,23 +10,26 @@ from prefect import State, flow, get_client, get_run_logger
 from prefect.artifacts import acreate_link_artifact
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Completed, Failed
 
 from seatrial import clock
 from seatrial.engine.lifecycle import site_for, this_flow_run
-from seatrial.orchestration.schedules import cancel_if_overdue, last_due
-from seatrial.records import paths
+from seatrial.history.nights import GRACE, MISSED_FOR
+from seatrial.orchestration.schedules import cancel_if_overdue, date_due, last_due, next_time
+from seatrial.records import paths, starts
+from seatrial.records.run_record import RunRecord
 from seatrial.report import notify
 from seatrial.report.build import write_report
 from seatrial.report.markdown import literal
 from seatrial.site.model import Site
 from seatrial.spec.errors import explain
+from seatrial.spec.starts import SuiteStart
 from seatrial.spec.text import one_line
 from seatrial.storage import is_url
 
-GRACE = dt.timedelta(hours=1)  # for a worker to take a run, and for its pod to start
 PAGE = 200  # the most deployments that Prefect gives at once
 
 
@@ -61,24 +64,32 @@ async def digest(site: str | None = None) -> State[Any]:
 
 async def find_missed_suites(site: Site, now: dt.datetime) -> tuple[list[str], list[str]]:
     """Return the suites that did not run when they were last due, and the trouble met in checking or telling."""
-    missed, problems = [], []
+    problems: list[str] = []
+    known = await asyncio.to_thread(starts.of_suites(site).list)
+    by_suite = {start.suite: start for start in known.values()}
+    deployed = []
     async with get_client() as client:
         for deployment in await _deployments(client, site):
-            suite = (await client.read_flow(deployment.flow_id)).name
-            key = f"missed-{suite}"
+            deployed.append(suite := (await client.read_flow(deployment.flow_id)).name)
             try:
-                if not (due := last_due(deployment.schedules, now - GRACE)):
-                    continue
-                if not (why := await _why_missed(client, site, suite, deployment, due, now)):
-                    await notify.forget(site, key)
-                    continue
-                missed.append(suite)
-                tagged = next((tag for tag in deployment.tags if tag in site.notify), None)
-                team = await notify.team_of(site, suite) or tagged
-                line = f"It was due at {due:%Y-%m-%d %H:%M %Z}, and {why}"
-                await notify.once(site, team, f"{suite} did not run", {key: line})
+                if start := await _as_prefect_has_it(
+                    client, site, suite, by_suite.get(suite), deployment, now
+                ):
+                    await asyncio.to_thread(starts.save_suite, site, start)
             except Exception as error:
-                problems.append(f"{suite}: could not check or tell whether it ran: {explain(error)}")
+                problems.append(f"{suite}: could not check whether it ran: {explain(error)}")
+    missed = await asyncio.to_thread(starts.missed_suites, site, now, problems)
+    for suite in {*by_suite, *deployed}:
+        try:
+            if suite in missed:
+                team, found = missed[suite]
+                await notify.once(
+                    site, team, f"{suite} did not run", {f"missed-{suite}": f"It {found.reason}"}
+                )
+            else:
+                await notify.forget(site, f"missed-{suite}")
+        except Exception as error:
+            problems.append(f"{suite}: could not tell that it did not run: {explain(error)}")
     return sorted(missed), problems
 
 
@@ -87,40 +98,58 @@ async def _deployments(client: PrefectClient, site: Site) -> list[DeploymentResp
     found: list[DeploymentResponse] = []
     while page := await client.read_deployments(deployment_filter=ours, limit=PAGE, offset=len(found)):
         found += page
-    return [deployment for deployment in found if not deployment.paused]
+    return found
 
 
-async def _why_missed(
+async def _as_prefect_has_it(
     client: PrefectClient,
     site: Site,
     suite: str,
+    start: SuiteStart | None,
     deployment: DeploymentResponse,
-    due: dt.datetime,
     now: dt.datetime,
-) -> str | None:
-    """Say why a suite has no verdicts. To Prefect, a run that failed before its first test is like any other."""
+) -> SuiteStart | None:
+    """Return a suite's start with what only Prefect knows: its schedule, and a run that never got to record one."""
+    schedules = [] if deployment.paused else deployment.schedules
+    due = last_due(schedules, now - GRACE)
+    run = await _run_since(client, deployment, due, now)
+    state = run and run.state
+    if run and state and state.is_crashed() and not due:  # as on an import that fails
+        has_begun = await RunRecord(site.output_root, str(run.id)).stored_header()
+        due = None if has_begun else run.expected_start_time
+    has_started = start and not start.seen_at and due and start.at >= due
+    if not due or has_started or (state and (state.is_running() or state.is_completed())):
+        upcoming = next_time(schedules, now - GRACE)
+        is_stale = (
+            start and start.scheduled and start.next_due != upcoming and (not upcoming or start.at < upcoming)
+        )
+        return start.model_copy(update={"next_due": upcoming}) if start and is_stale else None
+    if not state:
+        why = "Prefect made no run for it; check the server's scheduler"
+    elif state.is_final():
+        why = f"its run ended {state.name}: {state.message or 'see its log'}"
+    else:
+        why = f"its run is still {state.name}; check the workers of its pool"
+    team = (start and start.team) or next((tag for tag in deployment.tags if tag in site.notify), None)
+    failure = one_line(f"it was due at {due:%Y-%m-%d %H:%M %Z}, and {why}")
+    return SuiteStart(
+        suite=suite, team=team, date=date_due(schedules, due), at=due, seen_at=now, failure=failure
+    )
+
+
+async def _run_since(
+    client: PrefectClient, deployment: DeploymentResponse, due: dt.datetime | None, now: dt.datetime
+) -> FlowRun | None:
+    """Return the first run since a deployment was due or, with no schedule, its latest."""
     runs = await client.read_flow_runs(
         deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}}),
         flow_run_filter=FlowRunFilter.model_validate(
-            {"expected_start_time": {"after_": due, "before_": now}}
+            {"expected_start_time": {"after_": due or now - MISSED_FOR, "before_": now}}
         ),
-        sort=FlowRunSort.EXPECTED_START_TIME_ASC,
+        sort=FlowRunSort.EXPECTED_START_TIME_ASC if due else FlowRunSort.EXPECTED_START_TIME_DESC,
         limit=1,
     )
-    state = runs[0].state if runs else None
-    # The results of one that is completed may still wait for the janitor.
-    if state and (state.is_running() or (state.is_completed() and runs[0].auto_scheduled)):
-        return None
-    if not (state and state.is_crashed()):
-        day = due.astimezone(dt.UTC).date()
-        results = await asyncio.to_thread(lambda: site.open_history().read(since=day, suite=suite))
-        if any(result.suite == suite and not result.trial and result.ended_at >= due for result in results):
-            return None
-    if not state:
-        return "Prefect made no run for it; check the server's scheduler"
-    if state.is_final():
-        return f"its run ended {state.name}: {state.message or 'see its log'}"
-    return f"its run is still {state.name}; check the workers of its pool"
+    return runs[0] if runs else None
 
 
 def _link(url: str) -> str:

@@ -7,24 +7,25 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import islice
 from typing import Any
-from uuid import UUID
 
 from prefect import State, flow, get_client, get_run_logger
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.states import Completed, Crashed, Failed
 
 from seatrial import clock
 from seatrial.backends.base import Backend, Resource
 from seatrial.engine.lifecycle import site_for, this_flow_run
+from seatrial.orchestration import restarts
 from seatrial.orchestration.schedules import cancel_if_overdue
 from seatrial.orchestration.subflows import unfinished_subflows
 from seatrial.records import live
 from seatrial.records.hardware import Kept, kept_workloads, name_of_place, used_targets
 from seatrial.records.history_writer import catch_up
 from seatrial.records.leases import dead_runs
+from seatrial.records.retention import prune
+from seatrial.records.run_record import RunRecord
 from seatrial.report import notify
 from seatrial.site.model import Site
-from seatrial.spec.errors import InfraError, explain
+from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.text import one_line
 
 PAGE = 200  # the most runs that Prefect gives at once
@@ -60,9 +61,10 @@ async def sweep(site: Site, dry_run: bool) -> Sweep:
     await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
     await _sweep_former_targets(site, dry_run, report)
     await asyncio.to_thread(_add_unrecorded_results, site, dry_run, report)
+    await asyncio.to_thread(_prune, site, dry_run, report)
     if not dry_run:
-        with suppress(InfraError):  # only `status` reads them, and it passes over these
-            await asyncio.to_thread(live.remove_abandoned, site)
+        with suppress(InfraError):  # every reader passes over them in time
+            await _remove_live_files(site, report)
     if site.notify and not dry_run:
         await _notify(site, report)
     return report
@@ -130,6 +132,29 @@ def _add_unrecorded_results(site: Site, dry_run: bool, report: Sweep) -> None:
         report.problems.append(f"could not list the results that wait for the history: {explain(error)}")
 
 
+def _prune(site: Site, dry_run: bool, report: Sweep) -> None:
+    try:
+        for output in prune(site, dry_run):
+            why = "it is older than the site's output_retention"
+            report.removed.append(Removal("output", output.removeprefix(site.output_root), why))
+    except (BadInput, InfraError, OSError) as error:
+        report.problems.append(f"could not remove old outputs: {explain(error)}")
+
+
+async def _remove_live_files(site: Site, report: Sweep) -> None:
+    """Remove the states that runs have left, so that one that died elsewhere keeps no place in a queue."""
+    await asyncio.to_thread(live.remove_abandoned, site)
+    runs = (await asyncio.to_thread(live.runs(site).list)).values()
+    queued = {
+        run.flow_run_id: run
+        for run in runs
+        if run.flow_run_id and any(test.ticket for test in run.tests.values()) and run.is_alive
+    }
+    for id, end in (await _final_states(site, set(queued), report)).items():
+        if end and end.timestamp >= queued[id].renewed:
+            await asyncio.to_thread(live.runs(site).remove, queued[id].run_id)
+
+
 async def _sweep_target(
     site: Site, target: str, dry_run: bool, report: Sweep, only_dead: bool = False
 ) -> bool:
@@ -188,12 +213,13 @@ async def _sweep_kept(
 async def _remove_ended(
     site: Site, backend: Backend, resources: list[Resource], dry_run: bool, report: Sweep
 ) -> None:
-    ends = await _final_states({resource.run_id for resource in resources}, report)
+    ends = await _final_states(site, {resource.run_id for resource in resources}, report)
     due = [(resource, why) for resource in resources if (why := _reason_to_remove(resource, ends, site))]
     await _remove_all(backend, due, dry_run, report)
     if not dry_run:
         for run_id in ends.keys() & {resource.run_id for resource, _ in due}:
-            await _close_subflows(run_id, ends[run_id])
+            if end := ends[run_id]:
+                await _close_subflows(run_id, end)
 
 
 async def _remove_all(
@@ -234,31 +260,40 @@ async def _close_subflows(run_id: str, end: State[Any]) -> None:
                 await client.set_flow_run_state(subflow.id, lost, force=True)
 
 
-def _reason_to_remove(resource: Resource, ends: dict[str, State[Any]], site: Site) -> str | None:
+def _reason_to_remove(resource: Resource, ends: dict[str, State[Any] | None], site: Site) -> str | None:
     now = clock.now()
     if resource.expires_at < now:
         return f"it expired at {resource.expires_at:%Y-%m-%d %H:%M %Z}"
-    end = ends.get(resource.run_id)
+    if (end := ends.get(resource.run_id)) is None and resource.run_id in ends:
+        return "its run was deleted"
     # A server that has restarted may hold back, for 15 minutes, the event that revives a crashed run.
     if end and now - end.timestamp > site.janitor_grace * (2 if end.is_crashed() else 1):
         return f"its run ended {end.name} at {end.timestamp:%Y-%m-%d %H:%M %Z}"
     return None
 
 
-async def _final_states(run_ids: set[str], report: Sweep) -> dict[str, State[Any]]:
-    """Return the final states that Prefect knows of. A run that it does not know may well be alive."""
-    ends: dict[str, State[Any]] = {}
+async def _final_states(site: Site, run_ids: set[str], report: Sweep) -> dict[str, State[Any] | None]:
+    """Return the final states that Prefect knows of, and None for each run that was deleted."""
+    found: dict[str, State[Any] | None] = {}
     remaining = iter(run_ids)
     try:
-        while page := [UUID(id) for id in islice(remaining, PAGE)]:
+        while page := list(islice(remaining, PAGE)):
             async with asyncio.timeout(PREFECT_SECONDS), get_client() as client:
-                runs = await client.read_flow_runs(
-                    flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=page))
-                )
-            ends |= {str(run.id): run.state for run in runs if run.state and run.state.is_final()}
+                found |= {str(run.id): run.state for run in await restarts.read_runs(client, page)}
     except Exception as error:
         report.problems.append(f"Prefect cannot be reached, so only what has expired is removed: {error!r}")
-    return ends
+        return {}
+    deleted = [id for id in run_ids - found.keys() if await _was_deleted(site, id)]
+    return {id: state for id, state in found.items() if state and state.is_final()} | dict.fromkeys(deleted)
+
+
+async def _was_deleted(site: Site, run_id: str) -> bool:
+    """Say whether a run that Prefect does not know was this server's, and has no process. Another's may be alive."""
+    with suppress(InfraError):
+        header = await RunRecord(site.output_root, run_id).stored_header()
+        published = await asyncio.to_thread(live.runs(site).get, run_id)
+        return bool(header and header.server == restarts.server() and not (published and published.is_alive))
+    return False
 
 
 @flow(name="seatrial-janitor", persist_result=False)

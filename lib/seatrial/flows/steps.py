@@ -1,8 +1,11 @@
 """Run a test's own `steps` in place of the four tasks, and turn the way that they end into its result."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import Any
 
 from seatrial import clock
 from seatrial.engine import attempts
@@ -42,12 +45,34 @@ async def run_steps(run: Run, test: Test) -> Result:
 
 async def _call(run: Run, test: Test, steps: RunningSteps) -> None:
     assert test.steps and test.steps.call
+    loop = asyncio.get_running_loop()
+    if getattr(factory := loop.get_task_factory(), "func", None) is not _create_task:
+        loop.set_task_factory(partial(_create_task, factory))
     async with _time_limit(run, test, steps):
         returned = await test.steps.call(test)
     if not (isinstance(returned, Result) and returned == steps.result):
         if isinstance(returned, Result) and not returned.passed:
             raise StepsError(returned.headline)
         raise StepsError(f"{test.steps.name} did not return the result of validate_metrics")
+
+
+def _create_task(
+    factory: Any, loop: asyncio.AbstractEventLoop, work: Any, **options: Any
+) -> asyncio.Task[Any]:
+    """Create a task. In one that steps create, `sys.exit` is an error: asyncio would end the process with it."""
+    create = partial(factory, loop) if factory else partial(asyncio.Task, loop=loop)
+    if running_steps not in (options.get("context") or copy_context()):
+        return create(work, **options)
+    task = create(_exit_as_error(work), **options)
+    task.add_done_callback(lambda _: work.close())  # it never began if the task was cancelled at once
+    return task
+
+
+async def _exit_as_error(work: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await work
+    except SystemExit as error:
+        raise attempts.as_steps_error(error) from error
 
 
 @asynccontextmanager

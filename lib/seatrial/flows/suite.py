@@ -11,22 +11,23 @@ from typing import Any
 from prefect import Flow, State, get_run_logger
 from prefect.artifacts import acreate_table_artifact
 from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import Pause
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Completed, Failed
 
 from seatrial.engine.lifecycle import open_run, site_for, this_flow_run
 from seatrial.engine.progress import on_progress
-from seatrial.engine.results import CANCELLED
 from seatrial.engine.run import Run
 from seatrial.flows.starts import record_start, recording_failure
 from seatrial.flows.test import run_test
 from seatrial.history.nights import is_red
 from seatrial.judge import incidents
+from seatrial.orchestration import compat
 from seatrial.orchestration.restarts import stable_id
 from seatrial.orchestration.schedules import cancel_if_overdue
 from seatrial.orchestration.signals import sigterm_cancels_this_task, uninterrupted
 from seatrial.plan.build import Plan, options_of, prepare
-from seatrial.plan.definition import Definition
+from seatrial.plan.definition import Definition, RunOptions
 from seatrial.records.run_record import RunRecord
 from seatrial.report.markdown import results_table, summary, worst_first
 from seatrial.spec.errors import BadInput, InfraError
@@ -97,11 +98,15 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
         if plan.notes:
             logger.info("%s", "\n".join(plan.notes[:100]))
         if not plan.tests:
-            return Completed(message="No selected test failed in the latest run", data=[])
+            if plan.left_red:
+                return _final_state(plan, plan.left_red, [])
+            return Completed(message="No selected test is red", data=[])
         date = plan.date if plan.options.failed else parameters.get("date")
         async with open_run(plan.site, plan.labels, date, plan.tests, secrets) as run:
-            if not plan.trial and len(plan.tests) == len(plan.labels.all_ids):
-                start = record_start(definition, plan.site, run.date, flow_run, tests=list(run.tests))
+            if not (plan.trial or run.record.resumed) and len(plan.tests) == len(plan.labels.all_ids):
+                start = record_start(
+                    definition, plan.site, run.date, flow_run, run_id=run.id, tests=list(run.tests)
+                )
                 await run.warnings.warn_on_error(definition.name, "record its start for the report", start)
             # The run's own heartbeat has begun, and is enough. Each subflow's would take a thread.
             with temporary_settings({"flows.heartbeat_frequency": None}):
@@ -113,21 +118,25 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
         if run:
             await uninterrupted(_publish_as_stopped(run))
         raise
-    results = list(run.latest.values())
+    results = [*run.latest.values(), *plan.left_red]
     await _publish(run, results)
-    return (
-        Cancelled(message=summary(results)) if run.cancellation.run_cancelled else _final_state(run, results)
-    )
+    if run.cancellation.run_cancelled:
+        return Cancelled(message=summary(results))
+    return _final_state(plan, results, run.warnings.pending[definition.name])
 
 
 async def _prepare(
     flow_run: FlowRun, definition: Definition, parameters: dict[str, Any]
 ) -> tuple[Plan, dict[str, str]]:
     site, resumed = await site_for(flow_run, parameters.get("site")), None
-    if options_of(definition, parameters).reuse:
+    options = options_of(definition, parameters, RunOptions(deployed=compat.is_deployed()))
+    if options.reuse or flow_run.run_count > 1:
         resumed = await RunRecord(site.output_root, await stable_id(flow_run)).stored_header()
-    planning = prepare(definition, site, parameters, resumed=resumed)
-    return await recording_failure(planning, definition, site, parameters, flow_run)
+    planning = prepare(definition, site, parameters, options, resumed)
+    # A run that had begun keeps its results, whatever stops it now.
+    return await (
+        planning if resumed else recording_failure(planning, definition, site, parameters, options, flow_run)
+    )
 
 
 async def _publish(run: Run, results: list[Result]) -> None:
@@ -142,9 +151,14 @@ async def _publish_as_stopped(run: Run) -> None:
             if not await run.cancellation.is_evicted():
                 latest = run.latest
                 results = [
-                    latest.get(id) or run.results.of_test(test, **CANCELLED) for id, test in run.tests.items()
+                    latest.get(id) or run.results.of_test(test, **run.results.stopped)
+                    for id, test in run.tests.items()
                 ]
-                get_run_logger().warning("The run was stopped: %s", summary(results))
+                get_run_logger().warning(
+                    "The run was %s: %s",
+                    "paused" if run.cancellation.run_paused else "stopped",
+                    summary(results),
+                )
                 await _publish(run, results)
 
 
@@ -178,7 +192,8 @@ async def _run_tests(run: Run, max_parallel: int | None) -> None:
     tasks = [asyncio.create_task(run_when_ready(test)) for test in ordered]
     try:
         await asyncio.gather(*tasks)
-    except BaseException:
+    except BaseException as error:
+        run.cancellation.run_paused |= isinstance(error, Pause)
         # Each test deletes its own workload. They must all finish before Prefect closes the client.
         for task in tasks:
             task.cancel()
@@ -186,8 +201,8 @@ async def _run_tests(run: Run, max_parallel: int | None) -> None:
         raise
 
 
-def _final_state(run: Run, results: list[Result]) -> State[Any]:
-    message = f"{'Trial: ' if run.labels.trial else ''}{summary(results)}"
+def _final_state(plan: Plan, results: list[Result], troubles: list[str]) -> State[Any]:
+    message = f"{'Trial: ' if plan.trial else ''}{summary(results)}"
     if warned := sum(bool(result.warnings) for result in results):
         message += f" ({warned} with warnings)"
     red = [result for result in results if is_red(result)]
@@ -197,7 +212,7 @@ def _final_state(run: Run, results: list[Result]) -> State[Any]:
         for r in worst_first(red)
         if r.id not in in_incidents and not (in_incidents and r.verdict == "skipped")
     ]
-    warnings = [f"Warning: {one_line(warning)}" for warning in run.warnings.pending[run.labels.suite]]
+    warnings = [f"Warning: {one_line(warning)}" for warning in troubles]
     first = [f"{result.id}: {result.headline}" for result in others[:1]]
     message = ". ".join([message, *incidents.describe(results), *first, *warnings])
     return Failed(message=message) if red else Completed(message=message, data=results)

@@ -133,4 +133,9 @@ async def _attempt(run: Run, test: Test) -> Result:
 
 async def _without_attempt(run: Run, test: Test, **fields: Any) -> Result:
     """Save a result that leaves the run's record as it is."""
+    with suppress(InfraError):
+        entry = await run.record.entry(test.id)
+        if entry and entry.stage == "passed" and entry.round != run.record.header.round:
+            # That pass no longer holds, and the history goes by the last attempt of a run.
+            fields["attempts"] = entry.workload.attempt + 1
     return await run.results.save(run.results.of_test(test, **fields))

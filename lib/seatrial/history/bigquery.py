@@ -18,6 +18,7 @@ from seatrial.history.tables import COLUMNS, JOBS, OWN_TABLE, XLML_TABLES, Row, 
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line
+from seatrial.storage.store import Damaged
 
 # Left alone, the client tries for ten minutes, and waits for each answer for ever.
 REQUEST_SECONDS = 15.0
@@ -64,9 +65,9 @@ class BigQueryStore(History):
         with self._client() as client:
             self._retry.with_predicate(_is_transient)(write)(client)
 
-    def scan(
-        self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
-    ) -> Iterator[Result]:
+    def rows(
+        self, since: dt.date, suite: str | None, ids: Collection[str] | None
+    ) -> Iterator[Result | Damaged]:
         if ids is not None and not ids:
             return
         xlml_rows = []
@@ -79,7 +80,9 @@ class BigQueryStore(History):
             for row in self._query(client, query, start, suite=suite, ids=ids, xlml_keys=tables.XLML_KEYS):
                 if row["kind"] != "result":
                     xlml_rows.append(row)
-                elif (result := parse(row["text"], self._dataset)).date >= since:
+                    continue
+                result = parse(row["text"], f"the row {row['uuid']} of {self._dataset}")
+                if isinstance(result, Damaged) or result.date >= since:
                     yield result
         yield from (result for result in tables.from_xlml(_xlml_jobs(xlml_rows)) if result.date >= since)
 

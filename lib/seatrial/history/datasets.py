@@ -10,6 +10,7 @@ from seatrial.history.base import History
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import distinct_slug
 from seatrial.spec.result import Result
+from seatrial.storage.store import Damaged
 
 
 class Datasets(History):
@@ -28,11 +29,11 @@ class Datasets(History):
                 storage.write(note, b"\n")
             self._noted.add(result.suite)
 
-    def scan(
-        self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
-    ) -> Iterator[Result]:
+    def rows(
+        self, since: dt.date, suite: str | None, ids: Collection[str] | None
+    ) -> Iterator[Result | Damaged]:
         for name in self._names(suite):
-            yield from self._store(name).scan(since=since, suite=suite, ids=ids)
+            yield from self._store(name).rows(since, suite, ids)
 
     def ids(self, *, since: dt.date) -> set[str]:
         return {id for name in self._names(None) for id in self._store(name).ids(since=since)}

@@ -2,10 +2,21 @@
 
 import datetime as dt
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
 
+from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result
+from seatrial.spec.starts import RunStart, SuiteStart
+
+FLAKY_WINDOW = 14  # nights with a verdict on the test
+GRACE = dt.timedelta(hours=1)  # for a worker to take a run, and for its pod to start
+# After this a suite that never starts was most likely removed. Its tests then have no recent result.
+MISSED_FOR = dt.timedelta(days=7)
+
+# Returns the version of each Python package of a result's attempt, or nothing if they are not known.
+Packages = Callable[[Result], Mapping[str, str]]
 
 
 def is_red(result: Result) -> bool:
@@ -30,7 +41,7 @@ def last_attempts(results: Iterable[Result]) -> list[Result]:
         last[key] = max(
             result, last.get(key, result), key=lambda r: (r.attempts, was_tried(r), r.revision, r.ended_at)
         )
-    return sorted(last.values(), key=lambda r: (r.date, r.ended_at, r.suite, r.id, r.run_id))
+    return sorted(last.values(), key=lambda r: (r.order, r.suite, r.id, r.run_id))
 
 
 def by_test(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -47,8 +58,12 @@ def by_test(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
 
 def by_date(results: Iterable[Result]) -> dict[dt.date, Result]:
     """Return the result that stands for each of one test's nights, oldest first. A trial hides no other."""
-    ordered = sorted(results, key=lambda each: (each.date, not each.trial, was_tried(each), each.ended_at))
-    return {result.date: result for result in ordered}
+    nights: dict[dt.date, Result] = {}
+    for result in sorted(results, key=lambda each: (each.date, not each.trial, was_tried(each), each.order)):
+        before = nights.get(result.date)
+        is_flake = before and not before.trial and is_flaky(before, result)
+        nights[result.date] = result.model_copy(update={"flaky": True}) if is_flake else result
+    return nights
 
 
 def nightly(results: Iterable[Result]) -> list[Result]:
@@ -69,3 +84,103 @@ def blames_the_test(result: Result) -> bool:
 def clean_passes(nights: Sequence[Result]) -> int:
     """Return how many of the latest nights passed in a row, with no failure before the pass."""
     return len(list(takewhile(lambda night: night.passed and not night.flaky, reversed(judged(nights)))))
+
+
+def is_unchanged(before: Result, after: Result) -> bool:
+    """Say whether two results are known to be of the same definition, image digest and clean commit."""
+    old, new = (
+        (each.definition, each.inputs, image_digest(each.image), each.target, each.workdir, each.commit)
+        for each in (before, after)
+    )
+    return old == new and before.definition is not None and not (before.dirty or after.dirty)
+
+
+def is_flaky(before: Result, after: Result) -> bool:
+    """Say whether a test failed, by no fault of the infrastructure, and then passed with nothing changed."""
+    return blames_the_test(before) and after.passed and is_unchanged(before, after)
+
+
+def flaky_dates(nights: Iterable[Result], packages: Packages) -> set[dt.date]:
+    """Return the recent nights on which a test was flaky, after a failure of that night or of the one before."""
+    recent = judged(nights)[-FLAKY_WINDOW:]
+    overnight = {
+        new.date for old, new in pairwise(recent) if is_flaky(old, new) and packages(old) == packages(new)
+    }
+    return overnight | {night.date for night in recent if night.flaky}
+
+
+def latest(results: Iterable[Result], runs: Sequence[RunStart]) -> dict[str, Result | RunStart]:
+    """Return each test's latest result in a suite's runs, or else a later run that has no result for it.
+
+    A run of the whole suite ends the story of any test that it no longer has.
+    """
+    results = last_attempts(results)
+    ended = {(result.run_id, result.id) for result in results}
+    events: list[tuple[str, Result | RunStart]] = [(result.id, result) for result in results]
+    events += [(id, run) for run in runs for id in run.tests if (run.run_id, id) not in ended]
+    found = dict(sorted(events, key=lambda event: event[1].order))
+    if whole := max((run for run in runs if run.is_whole), key=lambda run: run.order, default=None):
+        ids = set(whole.tests)
+        return {id: each for id, each in found.items() if id in ids or each.order > whole.order}
+    return found
+
+
+def still_red(
+    night: Mapping[str, Result | RunStart], trial: Mapping[str, Result | RunStart], is_changed: bool
+) -> dict[str, dt.date]:
+    """Return the date of each test whose `latest` is no pass, on the night or in a trial.
+
+    A trial's pass answers for the night's failure only under changed parameters, which the night never runs.
+    """
+
+    def passed_since(other: Result | RunStart | None, red: Result | RunStart) -> bool:
+        return isinstance(other, Result) and other.passed and other.order >= red.order
+
+    def red(
+        own: Mapping[str, Result | RunStart], other: Mapping[str, Result | RunStart]
+    ) -> dict[str, dt.date]:
+        return {
+            id: each.date
+            for id, each in own.items()
+            if not (passed_since(each, each) or passed_since(other.get(id), each))
+        }
+
+    return red(trial, {} if is_changed else night) | red(night, trial if is_changed else {})
+
+
+@dataclass(frozen=True)
+class Missed:
+    """A suite that did not run, or did not finish."""
+
+    reason: str
+    ids: Collection[str]  # of the tests that this left with no result
+
+
+def missed(
+    start: SuiteStart,
+    runs: Sequence[RunStart],
+    results: Sequence[Result],
+    now: dt.datetime,
+    tonight: dt.date,
+) -> Missed | None:
+    """Say why some of a suite's tests have no result. `runs` are those whose process has ended."""
+    due = start.next_due and start.next_due.astimezone(dt.UTC)
+    if start.failure and now - (start.seen_at or start.at) < MISSED_FOR:
+        since, reason = start.at, f"could not start on {start.date}: {start.failure}"
+    # A suite that is run by hand is missed only on a night when others ran.
+    elif due and GRACE < now - due < MISSED_FOR and (start.scheduled or due.date() <= tonight):
+        since, reason = due, f"was due at {due:%Y-%m-%d %H:%M} UTC, and no run of all its tests has started"
+    else:
+        recent = [run for run in runs if now - run.at < MISSED_FOR]
+        unfinished = {
+            id: each.date for id, each in latest(results, recent).items() if isinstance(each, RunStart)
+        }
+        reason = f"did not finish on {max(unfinished.values(), default=None)}"
+        return (
+            Missed(f"{reason}: {len(unfinished)} of its tests got no verdict", unfinished)
+            if unfinished
+            else None
+        )
+    ran = {result.id for result in results if result.ended_at >= since}
+    lacking = set(start.tests) - ran
+    return Missed(reason, lacking) if lacking or not ran else None

@@ -14,6 +14,7 @@ from seatrial.history.nights import last_attempts, was_tried
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.storage.disk import disk_full, is_disk_full
+from seatrial.storage.store import Damaged
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"SEAT")
@@ -40,7 +41,9 @@ _FIND = "SELECT rowid FROM results WHERE date >= :since AND (:suite IS NULL OR s
 _FIND_IDS = """
     SELECT rowid FROM results WHERE +date >= :since AND (:suite IS NULL OR suite = :suite)
     AND rowid IN (SELECT rowid FROM results WHERE id IN (SELECT value FROM json_each(:ids)))"""
-_FETCH = "SELECT result FROM json_each(?) AS wanted JOIN results ON results.rowid = value ORDER BY wanted.key"
+_FETCH = """
+    SELECT CAST(result AS BLOB), suite, results.id, date
+    FROM json_each(?) AS wanted JOIN results ON results.rowid = value ORDER BY wanted.key"""
 
 
 class SqliteStore(History):
@@ -64,15 +67,16 @@ class SqliteStore(History):
             for statement in _CREATE:
                 database.execute(statement)
 
-    def scan(
-        self, *, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
-    ) -> Iterator[Result]:
+    def rows(
+        self, since: dt.date, suite: str | None, ids: Collection[str] | None
+    ) -> Iterator[Result | Damaged]:
         wanted = {"since": since.isoformat(), "suite": suite, "ids": json.dumps(list(ids or ()))}
         found = self._column(_FIND if ids is None else _FIND_IDS, wanted)
         for start in range(0, len(found), PAGE):
             with self._transaction(write=False) as database:
                 rows = database.execute(_FETCH, [json.dumps(found[start : start + PAGE])]).fetchall()
-            yield from (parse(text, self._path) for (text,) in rows)
+            for text, of_suite, id, date in rows:
+                yield parse(text, f"the result of {of_suite}/{id} of {date} in {self._path}")
 
     def ids(self, *, since: dt.date) -> set[str]:
         return set(self._column("SELECT DISTINCT id FROM results", {}))

@@ -1,8 +1,9 @@
 """Say what has changed since a failing test last passed, which is where to look first."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
+from seatrial.history.nights import Packages
 from seatrial.judge.regression import BASELINE_NIGHTS
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result
@@ -11,9 +12,6 @@ from seatrial.spec.text import shortened
 MAX_NAMED = 8  # packages, or fields of the definition
 # These are named first, as the likeliest culprits.
 _FRAMEWORKS = ("jax", "libtpu", "torch", "tensorflow", "python", "nvidia", "triton", "flax", "orbax", "numpy")
-
-# Returns the version of each Python package of a result's attempt, or nothing if they are not known.
-Packages = Callable[[Result], Mapping[str, str]]
 
 
 def since_last_pass(result: Result, past: Sequence[Result], packages: Packages) -> list[str]:

@@ -22,6 +22,7 @@ MAX_SERIES = 100_000
 
 Dimensions = tuple[tuple[str, str], ...]
 Key = tuple[str, Dimensions]  # a metric and its row's dimensions
+_OUR_START = b'{\n  "format": 1,\n  "suite": '
 CHUNK_BYTES = 4 << 20
 TEXT_BYTES = 64 << 10  # decoded and split, text takes many times as much memory
 MAX_DOCUMENT_BYTES = 256 << 20
@@ -211,6 +212,14 @@ class NumberedLines:
         return numbered
 
 
+def _is_ours(url: str, output: str) -> bool:
+    """Say whether a file is Seatrial's own result, which format 1 of outputs has in the script's folder."""
+    if url != f"{output}result.json":
+        return False
+    with storage.open_file(url) as file:
+        return file.read(len(_OUR_START)) == _OUR_START
+
+
 def find_files(
     path: str, output: str, since: datetime | None, takes: Callable[[str, str], bool], absent: str
 ) -> tuple[str, list[storage.File]]:
@@ -219,7 +228,7 @@ def find_files(
     found = {file.url: file for file in storage.find(pattern)}
     if posixpath.splitext(pattern)[1][1:].isalnum():
         found |= {file.url: file for file in storage.find(f"{pattern}.gz")}
-    files = [found[url] for url in sorted(found) if url != f"{output}result.json" and takes(url, pattern)]
+    files = [found[url] for url in sorted(found) if takes(url, pattern) and not _is_ours(url, output)]
     fresh = {file.url: file for file in files if not _is_stale(file, since)}
     if stale := len(files) - len(fresh):
         looked_in += f" (ignored {stale} file{'s' * (stale > 1)} last written before this attempt began)"

@@ -19,7 +19,10 @@ SECONDS_A_TEST = 240
 SHORTEST_PAUSE = 15
 SHUTDOWN_SECONDS = 60  # a process that is stopping has ended by then
 CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
-EVENTS = [f"prefect.flow-run.{name}" for name in ("Cancelling", "Cancelled", "AwaitingRetry", "Scheduled")]
+EVENTS = [
+    f"prefect.flow-run.{name}"
+    for name in ("Cancelling", "Cancelled", "AwaitingRetry", "Scheduled", "deleted")
+]
 
 
 class Cancellation:
@@ -28,6 +31,7 @@ class Cancellation:
     def __init__(self, flow_run: FlowRun, cancel_test: Callable[[str], None]) -> None:
         self.flow_run, self._cancel_test = flow_run, cancel_test
         self.run_cancelled = False  # whether a person stopped the whole run
+        self.run_paused = False
         self._evicted: asyncio.Task[bool] | None = None
         self._evicted_at = 0.0
         self._subflows: dict[str, str] = {}  # the id of each one's test, by its own
@@ -89,16 +93,16 @@ class Cancellation:
         cancelled = {"id": {"any_": list(self._subflows)}, "state": {"type": {"any_": CANCELLED}}}
         try:
             async with get_client() as client:
-                self._see_run(await client.read_flow_run(self.flow_run.id))
+                self._see_run(*await restarts.read_runs(client, [self.flow_run.id]))
                 found = await client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(cancelled))
         except Exception:
             return False
         self._cancel([str(subflow.id) for subflow in found])
         return True
 
-    def _see_run(self, now: FlowRun) -> None:
-        requeued = now.state_type in (StateType.SCHEDULED, StateType.PENDING)
-        if now.state_type in CANCELLED:
+    def _see_run(self, now: FlowRun | None = None) -> None:
+        requeued = now and now.state_type in (StateType.SCHEDULED, StateType.PENDING)
+        if not now or now.state_type in CANCELLED:  # a deleted run is a cancelled one
             self.run_cancelled = True
             self._cancel(list(self._subflows))
         elif self.flow_run.deployment_id and (requeued or now.run_count > self.flow_run.run_count):

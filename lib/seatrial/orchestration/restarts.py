@@ -2,15 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile, pairwise
 from typing import Any
 from uuid import uuid5
 
 from prefect import State, get_client
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.settings import get_current_settings
 
 from seatrial.orchestration import compat
+from seatrial.spec.names import fingerprint
 
 MAX_RESTARTS = 3
 REVIVED = "Seatrial brings it back after a crash."
@@ -21,7 +25,7 @@ def count(states: Sequence[State[Any]]) -> int:
     restarts, tried, previous = 0, False, None
     for state in sorted(states, key=lambda state: state.timestamp):
         if state.is_scheduled() and previous and not previous.is_scheduled():
-            if previous.is_final() and state.message != REVIVED:
+            if (previous.is_final() or previous.is_paused()) and state.message != REVIVED:
                 restarts = 0
             elif tried:  # a worker may report one crash twice
                 restarts += 1
@@ -42,16 +46,30 @@ def last_retry(states: Sequence[State[Any]]) -> str | None:
     return retries[-1] if retries else None
 
 
+def server() -> str:
+    """Return a fingerprint of the Prefect server in use."""
+    return fingerprint(get_current_settings().api.url)
+
+
+async def read_runs(client: PrefectClient, ids: Iterable[object]) -> list[FlowRun]:
+    """Return the flow runs that have not been deleted. A read by id would take any proxy's 404 for that."""
+    return await client.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": list(ids)}})
+    )
+
+
 async def is_evicted(flow_run: FlowRun) -> bool:
     """Say whether this process is stopping only to start again in another pod. A cancel sends SIGTERM too."""
     if not compat.is_rescheduled_on_sigterm():
         return False
     try:
         async with asyncio.timeout(10), get_client() as client:
-            state = (await client.read_flow_run(flow_run.id)).state_type
+            found = await read_runs(client, [flow_run.id])
     except Exception:
         return True  # hours of training are not thrown away on a guess; the deadline still holds
-    return state not in (StateType.CANCELLING, StateType.CANCELLED)
+    return any(
+        each.state_type not in (StateType.CANCELLING, StateType.CANCELLED, StateType.PAUSED) for each in found
+    )
 
 
 async def stable_id(flow_run: FlowRun) -> str:

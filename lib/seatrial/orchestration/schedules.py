@@ -34,7 +34,7 @@ async def cancel_if_overdue(flow_run: FlowRun) -> State[Any] | None:
 
 async def date_of(flow_run: FlowRun) -> date:
     """Return the date on which a run was due: in the zone of the schedule that made it, and otherwise in UTC."""
-    due = flow_run.expected_start_time or datetime.now(UTC)
+    due = flow_run.expected_start_time or clock.now()
     if not (flow_run.auto_scheduled and flow_run.deployment_id):
         return due.astimezone(UTC).date()
     async with get_client() as client:
@@ -55,7 +55,10 @@ async def next_due(flow_run: FlowRun, after: datetime) -> datetime | None:
     if not flow_run.deployment_id:
         return None
     async with get_client() as client:
-        schedules = await client.read_deployment_schedules(flow_run.deployment_id)
+        return next_time(await client.read_deployment_schedules(flow_run.deployment_id), after)
+
+
+def next_time(schedules: list[DeploymentSchedule], after: datetime) -> datetime | None:
     end = after + timedelta(days=366)
     times = [
         time for each in schedules if each.active for time in schedule_times(each.schedule, after, end, 1)

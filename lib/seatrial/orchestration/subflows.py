@@ -115,7 +115,7 @@ def state_of(result: Result) -> State[Any]:
     if result.passed:
         return Completed(message=result.headline)
     kind = Failed if result.verdict in ("failed", "error") else Cancelled
-    return kind(name=result.verdict.title(), message=result.headline)
+    return kind(name="Paused" if result.paused else result.verdict.title(), message=result.headline)
 
 
 def _is_outage(error: BaseException | None) -> bool:
@@ -155,6 +155,6 @@ async def close_leftovers(flow_run: FlowRun, result_of: Callable[[str], Awaitabl
             is_open = subflow.state_type in UNFINISHED
             if is_open or (subflow is latest[subflow.name] and subflow.state_type in CUT_SHORT):
                 result = await result_of(subflow.name)
-                if is_open or (result and result.verdict in ("passed", "failed")):
+                if is_open or (result and (result.verdict in ("passed", "failed") or result.paused)):
                     state = state_of(result) if result else lost
                     await client.set_flow_run_state(subflow.id, state, force=True)

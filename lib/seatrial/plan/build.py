@@ -3,6 +3,7 @@
 import datetime as dt
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from seatrial.plan import validation
 from seatrial.plan.definition import OPTIONS, Definition, RunOptions, parse_keep
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
+from seatrial.records.starts import NIGHT, TRIAL
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.ids import pick, settle_ids
+from seatrial.spec.names import fingerprint
 from seatrial.spec.notes import merged_notes
-from seatrial.spec.result import Reused
+from seatrial.spec.result import Result, Reused
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
 
@@ -33,6 +36,9 @@ class RunLabels(BaseModel):
     keep: dt.timedelta | None = None
     workdir: Workdir | None = None
     reused: dict[str, Reused] = {}  # by the id of each needed test that is not run
+    left_red: dict[str, str] = {}  # the tests that `failed` was to run and cannot, each with the reason
+    inputs: dict[str, str] = {}  # for each test that needs others, a fingerprint of their definitions
+    variant: str = ""  # a fingerprint of the parameters, if they are changed
     suite: str
     team: str | None = None
     owner: str | None = None
@@ -53,6 +59,18 @@ class RunLabels(BaseModel):
     @property
     def is_suite(self) -> bool:
         return bool(self.all_ids)
+
+    @property
+    def series(self) -> str:
+        """The name that the run shares with those whose failures `failed` would take."""
+        return self.variant or (TRIAL if self.trial else NIGHT)
+
+    def under(self, site: Site, options: RunOptions) -> "RunLabels":
+        """Return the labels of a run with these options. This is the one rule for what a trial is."""
+        is_changed = bool(self.variant or options.workdir)
+        unrecorded = site.production and not (is_changed or options.deployed or options.record)
+        labels = {"trial": is_changed or unrecorded, "unrecorded": unrecorded}
+        return self.model_copy(update=labels | {"keep": options.keep, "workdir": options.workdir})
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,15 @@ class Plan:
     def trial(self) -> bool:
         return self.labels.trial
 
+    @property
+    def left_red(self) -> list[Result]:
+        """A result, which is not stored, for each red test that `failed` cannot run."""
+        labels = self.labels.of_results | {"run_id": "", "date": self.date, "ended_at": clock.now()}
+        return [
+            Result(id=id, verdict="skipped", headline=why, **labels)
+            for id, why in self.labels.left_red.items()
+        ]
+
     def labelled(self, **labels: Any) -> "Plan":
         return replace(self, labels=self.labels.model_copy(update=labels))
 
@@ -109,7 +136,7 @@ class Plan:
 
 
 def make_plan(definition: Definition, site: Site, parameters: dict[str, Any]) -> Plan:
-    plan, problems = _draft(definition, site, parameters)
+    plan, problems = _draft(definition, site, parameters, RunOptions(deployed=True))
     _refuse(definition, problems)
     return plan
 
@@ -127,15 +154,17 @@ async def prepare(
     """
     options, failures = options_of(definition, parameters, options), None
     if resumed and options.reuse:
-        failures = Failures(resumed.date, resumed.tests)
+        failures = Failures(dict.fromkeys(resumed.tests, resumed.date), resumed.date, resumed.left_red)
     elif options.failed:
-        failures = await latest_failures(site, definition)
-    plan, problems = _draft(definition, site, parameters, failures, is_settled=bool(resumed))
-    trial = plan.trial or bool(options.workdir)
-    unrecorded = options.by_hand and site.production and not trial
-    plan = replace(plan, options=options).labelled(
-        trial=trial or unrecorded, unrecorded=unrecorded, keep=options.keep, workdir=options.workdir
+        values, labels = definition.bind(parameters)[0], labels_of(definition, site, parameters, options)
+        failures = await latest_failures(site, definition, labels.series, values["date"])
+    plan, problems = _draft(
+        definition, site, parameters, options, failures, is_settled=bool(resumed and failures)
     )
+    if options.record and plan.trial:
+        problems.append(
+            "a run with a changed image or parameter is a trial; leave out that, or record (--record)"
+        )
     if options.reuse and not problems:
         plan = await _reusing(plan, resumed.reused if resumed else None)
     secrets, missing = await load_secrets(plan.tests, site)
@@ -151,12 +180,31 @@ def options_of(
     ours = {name: values[name] for name in OPTIONS.keys() - definition.own_parameters.keys()}
     failed = given.failed or ours.get("failed", False)
     keep = given.keep or (parse_keep(ours["keep"]) if ours.get("keep") else None)
-    return replace(given, failed=failed, reuse=failed or given.reuse or ours.get("reuse", False), keep=keep)
+    reuse, record = (
+        failed or given.reuse or ours.get("reuse", False),
+        given.record or ours.get("record", False),
+    )
+    return replace(given, failed=failed, reuse=reuse, keep=keep, record=record)
+
+
+def labels_of(
+    definition: Definition, site: Site, parameters: dict[str, Any], options: RunOptions
+) -> RunLabels:
+    """Return the labels that are known without a suite's tests."""
+    return RunLabels(
+        file=definition.file,
+        dataset=definition.dataset,
+        variant=definition.variant(definition.bind(parameters)[0]),
+        suite=definition.name,
+        team=definition.team,
+        owner=definition.owner,
+        code_version=definition.code_version,
+    ).under(site, options)
 
 
 async def _reusing(plan: Plan, settled: Mapping[str, Reused] | None) -> Plan:
-    reuse = Reuse(plan.site, plan.tests, plan.date, plan.trial, plan.options.workdir)
-    to_run, reused = await reuse.choose(plan.definition, plan.wanted, settled)
+    reuse = Reuse(plan.site, plan.tests, plan.date, plan.trial, plan.options.workdir, plan.definition)
+    to_run, reused = await reuse.choose(plan.wanted, settled)
     notes = [f"{id} is not run again: its output of {each.date} is reused" for id, each in reused.items()]
     notes += [f"{id} cannot be reused, so it runs: {why}" for id, why in reuse.refused.items()]
     return replace(plan, tests=_only(plan.tests, to_run), notes=(*plan.notes, *notes)).labelled(reused=reused)
@@ -194,6 +242,7 @@ def _draft(
     definition: Definition,
     site: Site,
     parameters: dict[str, Any],
+    options: RunOptions,
     failures: Failures | None = None,
     is_settled: bool = False,
 ) -> tuple[Plan, list[str]]:
@@ -214,23 +263,20 @@ def _draft(
         unstable = {test.id for test, differing in zip(tests, differs, strict=True) if differing}
         problems += [*refused, *unclear, *validation.between_tests(tests)]
     all_ids = frozenset(test.id for test in tests)
-    labels = RunLabels(
-        file=definition.file,
-        dataset=definition.dataset,
-        all_ids=all_ids,
-        all_secrets=frozenset(name for test in tests for name in test.secrets),
-        all_needed=frozenset(id for test in tests for id in test.needs),
-        suite=definition.name,
-        team=definition.team,
-        owner=definition.owner,
-        code_version=definition.code_version,
-        trial=definition.is_changed(values) or bool(values["image"]),
-    )
+    of_all: dict[str, Any] = {
+        "all_ids": all_ids,
+        "all_secrets": frozenset(name for test in tests for name in test.secrets),
+        "all_needed": frozenset(id for test in tests for id in test.needs),
+        "inputs": {} if problems else _inputs(tests),
+    }
     globs = [values["only"]] if isinstance(values["only"], str) else values["only"] or []
     globs = [] if failures and is_settled else list(filter(None, globs))
-    picked = _picked(all_ids, globs, problems) if tests and globs else set(all_ids)
+    known = all_ids | {*failures.red, *failures.blocked} if failures else all_ids
+    picked = _picked(known, globs, problems) if tests and globs else set(known)
+    night = failures.date_of(picked) if failures else clock.today()
     if failures:
-        picked &= set(failures.ids)
+        of_all["left_red"] = {id: why for id in sorted(picked) if (why := failures.obstacle(id, all_ids))}
+        picked = (picked & failures.red.keys()) - of_all["left_red"].keys()
     if globs or failures:
         tests = _select(tests, picked, problems, with_references=bool(failures))
     needed = {id for test in tests for id in test.needs} - set(globs)
@@ -240,19 +286,25 @@ def _draft(
         tests = _with_image(tests, values["image"], problems)
     problems += [problem for test in tests for problem in validation.in_test(test, site)]
     today = clock.today()
-    date = values["date"] or (failures.date if failures else today)
+    date = values["date"] or night
     if date > today + dt.timedelta(days=1):  # it is tomorrow already east of UTC
         problems.append(
             f"date {date} is in the future, and would stay the latest result; today is {today} in UTC"
         )
     changing = tuple(test.id for test in tests if test.id in unstable)
-    notes = [
-        f"{id} did not pass earlier that night, but was not in the latest run; select it with only (-k)"
-        for id in (failures.earlier if failures else ())
-    ]
-    return Plan(
-        definition, site, date, tests, labels, changing, frozenset(wanted), notes=tuple(notes)
-    ), problems
+    labels = labels_of(definition, site, parameters, options).model_copy(update=of_all)
+    notes = tuple(failures.damaged if failures else ())
+    return Plan(definition, site, date, tests, labels, changing, frozenset(wanted), options, notes), problems
+
+
+def _inputs(tests: Sequence[Test]) -> dict[str, str]:
+    by_id, inputs = {test.id: test for test in tests}, dict[str, str]()
+    for id in TopologicalSorter({test.id: test.needs for test in tests}).static_order():
+        if needed := [by_id[need] for need in by_id[id].needs]:
+            inputs[id] = fingerprint(
+                *((each.fingerprint, each.image, inputs.get(each.id)) for each in needed)
+            )
+    return inputs
 
 
 def _picked(ids: Collection[str], globs: list[str], problems: list[str]) -> set[str]:

@@ -2,9 +2,11 @@
 
 import datetime as dt
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -26,13 +28,14 @@ _DURATION = re.compile(r"(?:(\d{1,6}(?:\.\d+)?)h)?(?:(\d{1,6}(?:\.\d+)?)m)?(?:(\
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The command line's options for a run. The first three are also parameters of the flow."""
+    """The options of a run. The first four are also parameters of the flow."""
 
     failed: bool = False
     reuse: bool = False
     keep: dt.timedelta | None = None
+    record: bool = False
     workdir: Workdir | None = None
-    by_hand: bool = False  # which makes it a trial on a production site
+    deployed: bool = False  # whether a deployment started it
 
 
 def parse_keep(text: str) -> dt.timedelta:
@@ -46,6 +49,7 @@ def parse_keep(text: str) -> dt.timedelta:
 
 
 MAX_TESTS = 5000
+_version = cache(version)
 
 
 def _parameter(name: str, kind: Any, description: str, default: Any = None) -> inspect.Parameter:
@@ -64,9 +68,12 @@ BUILT_IN = {
 }
 # These yield to a suite's own parameters of the same name.
 OPTIONS = {
-    "failed": _parameter("failed", bool, "Run only what did not pass in the latest run.", False),
+    "failed": _parameter("failed", bool, "Run only what is still red.", False),
     "reuse": _parameter("reuse", bool, "Take the outputs of needed tests from their latest pass.", False),
     "keep": _parameter("keep", str | None, "Hold a failed test's hardware for this long, such as 30m."),
+    "record": _parameter(
+        "record", bool, "Make a run that no deployment starts count on a production site.", False
+    ),
 }
 
 
@@ -90,7 +97,7 @@ class Definition:
     def code_version(self) -> str:
         """Return Seatrial's version, and a fingerprint of the suite's file."""
         source = self.file.read_bytes() if self.file.is_file() else b""
-        return f"{version('seatrial')}+{fingerprint(source, length=7)}"
+        return f"{_version('seatrial')}+{fingerprint(source, length=7)}"
 
     @property
     def own_parameters(self) -> dict[str, inspect.Parameter]:
@@ -127,14 +134,17 @@ class Definition:
                     values[name] = parameter.default
         return values, problems
 
-    def is_changed(self, values: dict[str, Any]) -> bool:
-        """Say whether one of the suite's own parameters is not at its default."""
+    def variant(self, values: dict[str, Any]) -> str:
+        """Return a fingerprint of the image and of the suite's own parameters, or nothing if none is changed."""
         defaults, _ = self.bind({})
-        return any(
-            to_jsonable_python(values[name], fallback=repr)
-            != to_jsonable_python(defaults[name], fallback=repr)
-            for name in self.own_parameters.keys() & defaults.keys()
+        names = self.own_parameters.keys() & defaults.keys() | {"image"}
+        given, usual = (
+            json.dumps(
+                {name: to_jsonable_python(each[name], fallback=repr) for name in names}, sort_keys=True
+            )
+            for each in (values | {"image": values["image"] or None}, defaults)
         )
+        return "" if json.loads(given) == json.loads(usual) else fingerprint(given)
 
     def collect(self, arguments: dict[str, Any]) -> tuple[list[Test], list[str]]:
         """Return the tests that the function yields, and all the problems with their fields."""

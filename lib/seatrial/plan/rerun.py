@@ -4,103 +4,150 @@ import asyncio
 import datetime as dt
 import glob
 import re
-from collections.abc import Collection, Mapping, Sequence
+import tarfile
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from graphlib import TopologicalSorter
+from pathlib import PurePosixPath
 
 from seatrial import clock, storage
 from seatrial.backends import registry
-from seatrial.history.nights import last_attempts
+from seatrial.history import nights
 from seatrial.plan.definition import Definition
-from seatrial.records import live
-from seatrial.records.history_writer import unrecorded
-from seatrial.records.run_record import Entry, RunRecord, output_bytes
+from seatrial.records import live, starts
+from seatrial.records.history_writer import read_with_unrecorded
+from seatrial.records.run_record import Entry, RunRecord, output_files
 from seatrial.site.model import Site
-from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.names import image_digest
+from seatrial.spec.errors import BadInput, InfraError, suggest
+from seatrial.spec.names import file_name, image_digest
 from seatrial.spec.result import Result, Reused
+from seatrial.spec.starts import RunStart
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, dated
+from seatrial.storage.store import Damaged
 
 SPANS = (3, 31, 366)  # in days; most suites run every night
+# The folder by another name, a glob, a script, and the programs that look for code where they start.
+_MAY_READ_ITS_FOLDER = re.compile(
+    r"SEATRIAL_WORKDIR|[*?]|(?<![\w.])\.(?![\w.])|\.(sh|py)\b|\b(PWD|pwd|python[\d.]*|(ba|z)?sh|source|c?make|bazel|pytest|tox|uv|pip3?|"
+    r"torchrun|accelerate|deepspeed|mpirun|git|ls|find)\b"
+)
 
 
 @dataclass(frozen=True)
 class Failures:
-    """The tests that did not pass in a suite's latest run."""
+    """The tests that are still red."""
 
-    date: dt.date
-    ids: Collection[str]
-    earlier: Collection[str] = ()  # those that it left out, and that another run of its date did not pass
+    red: Mapping[str, dt.date]  # each with its night
+    latest: dt.date  # the night of the latest run
+    blocked: Mapping[str, str] = field(default_factory=dict)  # why some of them cannot be run
+    damaged: Sequence[str] = ()  # what could not be read
+
+    def date_of(self, ids: Collection[str]) -> dt.date:
+        return max((date for id, date in self.red.items() if id in ids), default=self.latest)
+
+    def obstacle(self, id: str, all_ids: Collection[str]) -> str | None:
+        """Say why a red test cannot be run."""
+        if id in self.red and id not in all_ids:
+            gone = f"it is red since {self.red[id]}, but the suite no longer has it"
+            return f"{gone}; if it was renamed, run it with only (-k), or the whole suite: {suggest(id, all_ids)}"
+        return self.blocked.get(id)
 
 
-async def latest_failures(site: Site, suite: Definition) -> Failures:
-    results: list[Result] = []
-    for days in SPANS:
-        results = results or [each for each in await _history(site, suite, days) if not each.trial]
-    if not results:
-        raise BadInput(
-            f"{suite.name}: it has no run on site {site.name!r} but for trials, so nothing has failed; "
-            "select tests with only (-k)"
-        )
-    last = results[-1]
-    ended = {each.id: each.passed for each in results if each.run_id == last.run_id}
-    header = await RunRecord(site.output_root, last.run_id).stored_header()
-    # A run that was stopped has no result for the tests that it did not reach.
-    selected = {*ended, *(header.tests if header else ())}
-    with suppress(InfraError):
-        for run in (await asyncio.to_thread(live.runs(site).list)).values():
-            selected -= run.tests.keys() if run.run_id == last.run_id and run.is_alive else set()
-    others = {each.id: each.passed for each in results if each.date == last.date and each.id not in selected}
-    return Failures(
-        last.date, {id for id in selected if not ended.get(id)}, [id for id in others if not others[id]]
+async def latest_failures(site: Site, suite: Definition, series: str, until: dt.date | None) -> Failures:
+    """Return what is red on the latest night up to a date, and in the trials of a series."""
+    return await asyncio.to_thread(_latest_failures, site, suite, series, until or dt.date.max)
+
+
+def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date) -> Failures:
+    alive = {id: run for id, run in live.runs(site).list().items() if run.is_alive}
+    history, damaged = site.open_history(suite.dataset), list[str]()
+    runs = starts.recent(site, suite.name, starts.NIGHT, set(alive), until, damaged)
+    trials = (
+        [] if series == starts.NIGHT else starts.recent(site, suite.name, series, set(alive), until, damaged)
     )
+    with suppress(Damaged):
+        start = starts.of_suites(site).get(file_name(suite.name))
+        # A run that could not start has no other record, nor has one of format 1.
+        if start and start.tests and start.date <= until and (start.failure or not start.run_id):
+            runs.append(RunStart(run_id="", date=start.date, at=start.at, tests=start.tests, is_whole=True))
 
+    def read(since: dt.date) -> list[Result]:
+        return [each for each in read_with_unrecorded(site, history, since, suite.name) if each.date <= until]
 
-async def _history(
-    site: Site, suite: Definition, days: int, ids: Collection[str] | None = None
-) -> list[Result]:
-    since = clock.today() - dt.timedelta(days)
-    store = site.open_history(suite.dataset)
-    # In this order, since the janitor may be moving them.
-    results = [each.result for each in (await asyncio.to_thread(unrecorded(site).list)).values()]
-    results += await asyncio.to_thread(store.read, since=since, suite=suite.name, ids=ids)
-    # xlml's rows name no suite, and have no record.
-    return last_attempts(each for each in results if each.suite == suite.name and each.date >= since)
+    ended = [run for run in runs if run.run_id not in alive]
+    night: list[Result] = []
+    if ended:
+        night = [each for each in read(min(run.date for run in ended)) if not each.trial]
+    else:  # the history alone knows the latest night
+        for days in SPANS:
+            night = night or [r for r in read(min(until, clock.today()) - dt.timedelta(days)) if not r.trial]
+        last = max((each.date for each in night), default=None)
+        night = [each for each in night if each.date == last]
+    if series == starts.TRIAL:  # with no parameter changed, a later night has overtaken it
+        trials = [run for run in trials if all(run.date >= each.date for each in ended if each.is_whole)]
+    trial_ids = {run.run_id for run in trials}
+    tried = [each for each in read(trials[0].date) if each.run_id in trial_ids] if trials else []
+    on_night = nights.latest(night, ended)
+    in_trial = nights.latest(tried, [run for run in trials if run.run_id not in alive])
+    if not (on_night or in_trial):
+        why = history.only_elsewhere() or "select tests with only (-k)"
+        raise BadInput(f"{suite.name}: it has no run on site {site.name!r} but for other trials; {why}")
+    red = nights.still_red(on_night, in_trial, is_changed=series != starts.TRIAL)
+    judged = {(each.run_id, each.id) for each in night + tried}
+    blocked = {
+        id: f"it is red since {red[id]}, and run {run.run_id[:8]} has it now; see `seatrial status`"
+        for run in runs + trials
+        if run.run_id in alive
+        for id in red.keys() & run.tests
+        if (run.run_id, id) not in judged or id in alive[run.run_id].tests
+    }
+    latest = max(each.date for each in (on_night or in_trial).values())
+    return Failures(red, latest, blocked, [*damaged, *sorted(history.damaged)])
 
 
 class Reuse:
     """Finds the needed tests that an earlier pass can stand in for."""
 
     def __init__(
-        self, site: Site, tests: Sequence[Test], date: dt.date, trial: bool, workdir: Workdir | None
+        self,
+        site: Site,
+        tests: Sequence[Test],
+        date: dt.date,
+        trial: bool,
+        workdir: Workdir | None,
+        suite: Definition,
     ) -> None:
-        self._site, self._date, self._trial = site, date, trial
+        self._site, self._date, self._trial, self._suite = site, date, trial, suite
         self._tests = {test.id: test for test in tests}
-        self._workdir = workdir and workdir.digest
+        self._workdir = workdir
         self._images: dict[str, str | None] = {}
         self._records: dict[str, RunRecord] = {}
+        self._differences: dict[tuple[str, str], Awaitable[str | None]] = {}  # by test id and run id
         self.refused: dict[str, str] = {}  # why each needed test runs after all
 
     async def choose(
-        self, suite: Definition, wanted: Collection[str], settled: Mapping[str, Reused] | None
+        self, wanted: Collection[str], settled: Mapping[str, Reused] | None
     ) -> tuple[set[str], dict[str, Reused]]:
         """Return the ids of the tests to run, and the passes to reuse. `settled` is a resumed run's choice."""
         others = self._tests.keys() - set(wanted)
-        history = await _history(self._site, suite, SPANS[-1], others) if others and settled is None else []
-        passes = sorted(
-            (each for each in history if each.passed), key=lambda each: each.ended_at, reverse=True
-        )
+        passes = await asyncio.to_thread(self._latest_passes, others) if settled is None else {}
+        changing = {id: id for id in wanted}  # for each test, one that it builds on and that runs
+        for id in TopologicalSorter({id: test.needs for id, test in self._tests.items()}).static_order():
+            if upstream := [changing[need] for need in self._tests[id].needs if need in changing]:
+                changing.setdefault(id, min(upstream))
         to_run, reused, pending = set(wanted), {}, [id for each in wanted for id in self._tests[each].needs]
         while pending:
             if (id := pending.pop()) in to_run or id in reused:
                 continue
-            if changing := self._ancestors(id) & set(wanted):
-                found: Reused | str = f"it needs {min(changing)}, which runs"
+            if id in changing:
+                found: Reused | str = f"it needs {changing[id]}, which runs"
             elif settled is None:
-                found = await self._find(self._tests[id], [each for each in passes if each.id == id])
+                found = await self._find(self._tests[id], passes.get((id, False)), passes.get((id, True)))
             elif id in settled:
-                found = await self._difference(self._tests[id], settled[id].run_id, False) or settled[id]
+                found = await self._difference(id, settled[id].run_id, False) or settled[id]
             else:
                 found = "it was not reused when this run began"
             if isinstance(found, Reused):
@@ -111,43 +158,66 @@ class Reuse:
                 pending += self._tests[id].needs
         return to_run, reused
 
-    def _ancestors(self, id: str) -> set[str]:
-        found, pending = set(), list(self._tests[id].needs)
-        while pending:
-            if (need := pending.pop()) not in found:
-                found.add(need)
-                pending += self._tests[need].needs
-        return found
+    def _latest_passes(self, ids: set[str]) -> dict[tuple[str, bool], Result]:
+        """Return each test's latest pass outside a trial, and its latest in one. This blocks."""
+        history, passes = self._site.open_history(self._suite.dataset), dict[tuple[str, bool], Result]()
+        for days in SPANS:
+            if not (lacking := {id for id in ids if (id, False) not in passes}):
+                break
+            since = clock.today() - dt.timedelta(days)
+            for result in read_with_unrecorded(self._site, history, since, self._suite.name, lacking):
+                key = result.id, result.trial
+                if result.passed and result.ended_at >= passes.get(key, result).ended_at:
+                    passes[key] = result
+        return passes
 
-    async def _find(self, test: Test, passes: list[Result]) -> Reused | str:
+    async def _find(self, test: Test, night: Result | None, trial: Result | None) -> Reused | str:
         """Return a test's latest pass if it can be reused, or else the reason. A trial's never hides a night's."""
-        latest = passes[:1] if self._trial and passes and passes[0].trial else []
+        is_later = self._trial and trial and not (night and night.ended_at > trial.ended_at)
         why = "it has no earlier pass" + ("" if self._trial else " outside a trial")
-        for result in latest + [each for each in passes if not each.trial][:1]:
-            entry = await self._entry(result.run_id, test.id)
-            why = await self._difference(test, result.run_id, True) or ""
-            if entry and not (why := why or await asyncio.to_thread(_missing_output, entry)):
+        for result in filter(None, [trial if is_later else None, night]):
+            why = await self._difference(test.id, result.run_id, True) or ""
+            entry = None if why else await self._entry(result.run_id, test.id)
+            if entry and not (why := await asyncio.to_thread(_changed_output, entry)):
                 return Reused(
                     run_id=result.run_id, date=result.date, output=entry.workload.output, trial=result.trial
                 )
         return why
 
-    async def _difference(self, test: Test, run_id: str, with_image: bool) -> str | None:
-        """Say how a test, or one that it needs, differs from what passed in a run."""
-        entry = await self._entry(run_id, test.id)
+    def _difference(self, id: str, run_id: str, with_image: bool) -> Awaitable[str | None]:
+        """Say how a test, or one that it needs, differs from what passed in a run. Each is compared once."""
+        if (id, run_id) not in self._differences:
+            self._differences[id, run_id] = asyncio.create_task(
+                self._compare(self._tests[id], run_id, with_image)
+            )
+        return self._differences[id, run_id]
+
+    async def _compare(self, test: Test, run_id: str, with_image: bool) -> str | None:
+        try:
+            entry = await self._entry(run_id, test.id)
+        except Damaged as error:
+            return str(error).partition("; ")[0]
         if not (entry and entry.result and entry.result.passed):
             return f"the record of the latest pass of {test.id} is gone"
         if not test.has_definition_of(entry.test):
             return f"the definition of {test.id} has changed"
-        if entry.result.workdir not in (None, self._workdir):
+        if entry.result.workdir not in (None, self._workdir and self._workdir.digest):
             return f"{test.id} last passed with another workdir"
+        if self._workdir and not entry.result.workdir and may_read_workdir(test, self._workdir_names):
+            return f"{test.id} last passed with no workdir, and this one may change its output"
         if with_image and image_digest(entry.workload.image) != image_digest(await self._image(test)):
             return f"the image of {test.id} has changed"
         for id in test.needs:
             origin = entry.result.reused[id].run_id if id in entry.result.reused else run_id
-            if why := await self._difference(self._tests[id], origin, with_image):
+            if why := await self._difference(id, origin, with_image):
                 return why
         return None
+
+    @cached_property
+    def _workdir_names(self) -> set[str]:
+        assert self._workdir
+        with tarfile.open(self._workdir.archive) as archive:
+            return {name for each in archive.getnames() for name in PurePosixPath(each).parts[:1]}
 
     async def _entry(self, run_id: str, test_id: str) -> Entry | None:
         return await self._records.setdefault(run_id, RunRecord(self._site.output_root, run_id)).entry(
@@ -167,11 +237,19 @@ class Reuse:
         return self._images[image]
 
 
-def _missing_output(entry: Entry) -> str:
+def may_read_workdir(test: Test, names: Collection[str]) -> bool:
+    """Say whether a test could use a tree with these top-level names, which is true unless it plainly cannot."""
+    text = " ".join([test.setup or "", test.run, *test.env.values()])
+    return bool(test.steps or _MAY_READ_ITS_FOLDER.search(text) or any(name in text for name in names))
+
+
+def _changed_output(entry: Entry) -> str:
     output = entry.workload.output
     try:
-        if not storage.size(f"{output}result.json") or output_bytes(output) < entry.output_bytes:
-            return f"some or all of its output is gone from {output}"
+        if not entry.output_files:
+            return "the files of its output were not recorded"
+        if entry.is_pruned or output_files(output) != entry.output_files:
+            return f"its output in {output} has changed, or is gone"
         # A new run has another id and another shared folder, where nothing would find what this one left.
         test = entry.workload.test
         uses_run_id = re.search(

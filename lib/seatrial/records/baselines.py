@@ -3,12 +3,15 @@
 import datetime as dt
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from pydantic import BaseModel, RootModel
 
 from seatrial.history.base import History
-from seatrial.history.nights import nightly
+from seatrial.history.nights import blames_the_test, nightly
 from seatrial.judge.regression import MIN_NIGHTS, AcceptedNight
+from seatrial.records import starts
+from seatrial.records.history_writer import read_with_unrecorded
 from seatrial.records.run_record import RunRecord
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
@@ -42,6 +45,7 @@ class Baselines:
         self._site, self._suite, self._dataset = site, suite, dataset
         self._record, self._tests = record, tests
         self._history_by_test: dict[str, list[Result]] = {}
+        self._failures: list[Result] | None = None
         self._reading = threading.Lock()
 
     def past(self, test: Test) -> list[Result]:
@@ -65,9 +69,32 @@ class Baselines:
             raise InfraError(str(error), "config") from error
         return [_marked(night, accepted) for night in self._history_by_test[test.id]]
 
+    def failures_tonight(self, test_id: str) -> list[Result]:
+        """Return a test's failures in the other runs of this date. Most nights have none, and cost no query."""
+        with self._reading:
+            if self._failures is None:
+                self._failures, date = [], self._record.header.date
+                if starts.has_other_run(self._site, self._suite, date, self._record.run_id):
+                    results = read_with_unrecorded(self._site, self._history, date, self._suite)
+                    self._failures = [
+                        r for r in results if r.date == date and blames_the_test(r) and not r.trial
+                    ]
+        return [each for each in self._failures if each.id == test_id and each.run_id != self._record.run_id]
+
+    def warnings(self, test: Test) -> list[str]:
+        """Say what was left out of the history that the test's checks were given."""
+        if not _metrics(test) or test.id not in self._history_by_test:
+            return []
+        elsewhere = None if self._history_by_test[test.id] else self._history.only_elsewhere([test.id])
+        return list(filter(None, [elsewhere, *sorted(self._history.damaged)[:3]]))
+
+    @cached_property
+    def _history(self) -> History:
+        return self._site.open_history(self._dataset)
+
     def _read(self, wanted: Mapping[str, set[str]]) -> dict[str, list[Result]]:
         """Read the nights of some tests. `wanted` holds each test's metrics."""
-        store = self._site.open_history(self._dataset)
+        store = self._history
         nights = self._nights(store, RECENT, wanted)
         if lacking := {
             id: metrics for id, metrics in wanted.items() if metrics and _lacks_passes(nights[id])

@@ -1,7 +1,8 @@
 """Add results to the history. What it does not take is kept in the output folder, for the janitor."""
 
+import datetime as dt
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from seatrial import clock
 from seatrial.history.base import History
 from seatrial.history.tables import identity
 from seatrial.site.model import Site
-from seatrial.spec.errors import BadInput, InfraError, explain
+from seatrial.spec.errors import InfraError, explain
 from seatrial.spec.names import slug
 from seatrial.spec.result import Result
 from seatrial.storage.store import Store
@@ -49,8 +50,6 @@ class HistoryWriter:
                 try:
                     self._history.record(result, retried=retried, again=again)
                     return
-                except BadInput:
-                    raise  # no later try would do better
                 except Exception as error:
                     why = explain(error)
                     if isinstance(error, InfraError) and error.retry:
@@ -67,6 +66,18 @@ class HistoryWriter:
 def unrecorded(site: Site) -> Store[Unrecorded]:
     """Return the store of the results that wait for the janitor to add them."""
     return Store(f"{site.output_root}records/unrecorded/{site.name}/", Unrecorded)
+
+
+def read_with_unrecorded(
+    site: Site, history: History, since: dt.date, suite: str | None = None, ids: Collection[str] | None = None
+) -> Iterator[Result]:
+    """Yield what the history's `scan` does, and the results that wait for it. This blocks."""
+    for kept in unrecorded(site).list().values():  # first, since the janitor may be moving them
+        result = kept.result
+        if result.date >= since and suite in (None, result.suite) and (ids is None or result.id in ids):
+            yield result
+    # xlml's rows that name no suite belong to no run of ours.
+    yield from (result for result in history.scan(since=since, suite=suite, ids=ids) if result.suite)
 
 
 def catch_up(site: Site, dry_run: bool) -> Iterator[tuple[str, Result | Exception]]:

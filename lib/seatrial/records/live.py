@@ -57,6 +57,7 @@ class LiveTest(BaseModel):
 class LiveRun(BaseModel):
     suite: str
     run_id: str
+    flow_run_id: str | None = None
     round: int
     trial: bool
     machine: str
@@ -78,7 +79,7 @@ class LiveRun(BaseModel):
 
 def runs(site: "Site") -> Store[LiveRun]:
     """Return the store of a site's runs by id, also of those whose process is gone."""
-    return Store(f"{site.output_root}records/live/{site.name}/", LiveRun)
+    return Store(f"{site.output_root}records/live/{site.name}/", LiveRun, durable=False)
 
 
 def remove_abandoned(site: "Site") -> None:
@@ -95,10 +96,16 @@ class LiveTests:
     """Publishes the states of one run's tests from a thread, which no event loop can hold up."""
 
     def __init__(
-        self, site: "Site", suite: str, trial: bool, record: "RunRecord", tests: Mapping[str, "Test"]
+        self,
+        site: "Site",
+        suite: str,
+        trial: bool,
+        flow_run_id: str,
+        record: "RunRecord",
+        tests: Mapping[str, "Test"],
     ) -> None:
         self._suite, self._trial, self._record, self._tests = suite, trial, record, tests
-        self._store = runs(site)
+        self._store, self._flow_run_id = runs(site), flow_run_id
         self._states: dict[str, LiveTest] = {}
         self._requests: list[str] = []  # the URLs of those that have been read
         self._written: dict[str, LiveTest] | None = None
@@ -133,6 +140,7 @@ class LiveTests:
 
     def start(self, cancel: Callable[[str], None]) -> None:
         """Begin to publish. `cancel` is called, from the thread, with the id in each request."""
+        self.publish()  # at once, so that no reader takes the run for dead
         if self._record.resumed:
             self._read_cancel_requests(cancel)
         self._thread = threading.Thread(target=self._repeat, args=[cancel], name="seatrial-live", daemon=True)
@@ -164,6 +172,7 @@ class LiveTests:
         run = LiveRun(
             suite=self._suite,
             run_id=self._record.run_id,
+            flow_run_id=self._flow_run_id,
             round=self._record.header.round,
             trial=self._trial,
             machine=_machine(),

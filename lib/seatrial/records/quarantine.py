@@ -5,14 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from seatrial import clock
-from seatrial.history.nights import by_date, by_test, clean_passes, judged
-from seatrial.judge.differences import changes_between
+from seatrial.history.nights import FLAKY_WINDOW, by_date, by_test, clean_passes, flaky_dates, judged
 from seatrial.records import packages
 from seatrial.site.model import Site
 from seatrial.spec.ids import pick
@@ -21,7 +19,6 @@ from seatrial.spec.result import Result
 from seatrial.storage.store import Store
 
 RELEASE_AFTER = 7  # passes in a row
-FLAKY_WINDOW = 14  # nights with a verdict on the test
 FLAKY_AFTER = 2  # one failure that went away is more often a regression that was fixed
 
 
@@ -121,18 +118,9 @@ def advice(
             if covering(by_suite[suite], id, today, ids[suite]):
                 message = f"it has passed {passes} nights in a row; take it out of quarantine"
                 found.append(Advice("release", suite, id, message))
-        elif (flakes := _flakes(site, recent := nights[-FLAKY_WINDOW:])) >= FLAKY_AFTER and not any(
-            entry.matches(id, ids[suite]) for entry in by_suite[suite]
-        ):
-            message = f"it failed and then passed {flakes} times in {len(recent)} nights"
+        elif (
+            flakes := len(flaky_dates(nights, partial(packages.load, site.output_root)))
+        ) >= FLAKY_AFTER and not any(entry.matches(id, ids[suite]) for entry in by_suite[suite]):
+            message = f"it failed and then passed {flakes} times in {len(nights[-FLAKY_WINDOW:])} nights"
             found.append(Advice("flaky", suite, id, f"{message}, with nothing changed; fix or quarantine it"))
     return found
-
-
-def _flakes(site: Site, nights: Sequence[Result]) -> int:
-    """Return how often a test has failed and then passed with nothing changed, on a Retry or the next night."""
-    recoveries = [(a, b) for a, b in pairwise(nights) if not a.passed and b.passed and not b.flaky]
-    load = partial(packages.load, site.output_root)
-    return sum(not (a.dirty or changes_between(a, b, load)) for a, b in recoveries) + sum(
-        n.flaky for n in nights
-    )

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from seatrial import storage
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError
-from seatrial.spec.names import file_name
+from seatrial.spec.names import file_name, fingerprint
 from seatrial.spec.outcome import Outcome
 from seatrial.spec.result import Result, Reused, Verdict
 from seatrial.spec.test import Test
@@ -39,6 +39,8 @@ class Header(BaseModel):
     images: dict[str, str] = {}  # each image, and the same with its digest
     tests: list[str] = []  # the ids of a suite's selected tests
     reused: dict[str, Reused] = {}  # by the id of each needed test that is not run
+    left_red: dict[str, str] = {}  # the tests that `failed` was to run and could not, each with the reason
+    server: str | None = None  # a fingerprint of the Prefect server that has the flow run
 
 
 class Entry(BaseModel):
@@ -56,7 +58,13 @@ class Entry(BaseModel):
     interrupts: dict[int, bool] = {}  # each host that `interrupt` was called for, and whether it returned
     revision: int = 0  # how often it was judged again after its checks had changed
     steps_passed: bool = False  # before it was judged again, so they need not run again
-    output_bytes: int = 0  # of a pass that another test needs, to tell later whether its files are all there
+    revised_at: dt.datetime | None = None  # when its checks last changed
+    output_bytes: int = 0  # no longer written
+    output_files: str | None = (
+        None  # of a pass that another test needs, to tell later whether they have changed
+    )
+    earlier_outputs: list[str] = []  # of the test's earlier attempts
+    is_pruned: bool = False  # whether the janitor has removed its output
 
     @property
     def test(self) -> Test:
@@ -76,7 +84,12 @@ class Entry(BaseModel):
         shared = [path for path in paths if storage.is_url(path) or path.startswith("/")]
         by_checks = bool(self.result and (self.result.passed or self.result.cause in ("check", "numerics")))
         ran_well = bool(self.outcome and self.outcome.succeeded)
-        return by_checks and ran_well and all(self.workload.run_name in path for path in shared)
+        return (
+            by_checks
+            and ran_well
+            and not self.is_pruned
+            and all(self.workload.run_name in path for path in shared)
+        )
 
 
 class RunRecord:
@@ -88,25 +101,27 @@ class RunRecord:
     def __init__(self, root: str, run_id: str) -> None:
         self.root, self.run_id = root, run_id
         fix = "start a new run"
-        self._headers = Store(f"{root}records/{run_id}/", Header, fix)
+        self.headers = Store(f"{root}records/{run_id}/", Header, fix)
         self.entries = Store(f"{root}records/{run_id}/tests/", Entry, fix)
         self._entries: dict[str, Entry | None] = {}
         self._saving: dict[str, threading.Lock] = {}  # by URL
 
     async def stored_header(self) -> Header | None:
-        return await _in_thread(self._headers.get, "run")
+        return await with_storage_retries(self.headers.get, "run")
 
     def stored_entry(self, test_id: str) -> Entry | None:
         """Read a test's entry from storage. This blocks."""
         return self.entries.get(file_name(test_id))
 
-    async def open(self, date: dt.date, **fields: Any) -> None:
-        """Read the header, or write one with this date and these fields if the run is new."""
+    async def resume(self) -> bool:
+        """Read the header, and say whether the run has one."""
         if stored := await self.stored_header():
             self.header, self.resumed = stored, True
-        else:
-            self.header = Header(date=date, **fields)
-            await self._save_header()
+        return self.resumed
+
+    async def begin(self, date: dt.date, **fields: Any) -> None:
+        self.header = Header(date=date, **fields)
+        await self._save_header()
 
     async def end_round(self) -> None:
         self.header.round += 1
@@ -125,7 +140,7 @@ class RunRecord:
         return self.header.images[image]
 
     async def _save_header(self) -> None:
-        await _in_thread(self._write, self._headers, "run", lambda: self.header)
+        await with_storage_retries(self._write, self.headers, "run", lambda: self.header)
 
     def _write(self, store: Store[Any], name: str, latest: Callable[[], BaseModel]) -> None:
         """Write a file's latest version, so that a slow or repeated write never undoes a later one."""
@@ -134,7 +149,7 @@ class RunRecord:
 
     async def entry(self, test_id: str) -> Entry | None:
         if test_id not in self._entries:
-            self._entries.setdefault(test_id, await _in_thread(self.stored_entry, test_id))
+            self._entries.setdefault(test_id, await with_storage_retries(self.stored_entry, test_id))
         return self._entries[test_id]
 
     async def current_result(self, test_id: str) -> Result | None:
@@ -148,15 +163,19 @@ class RunRecord:
         """Store an entry. This process remembers it even if storage fails."""
         test_id = entry.workload.test.id
         self._entries[test_id] = entry
-        await _in_thread(self._write, self.entries, file_name(test_id), lambda: self._entries[test_id])
+        await with_storage_retries(
+            self._write, self.entries, file_name(test_id), lambda: self._entries[test_id]
+        )
 
 
-def output_bytes(output: str) -> int:
-    """Return the size of the files that a test's scripts have left in its output. This blocks."""
-    return sum(each.size for each in storage.find(glob.escape(output)) if each.url != f"{output}result.json")
+def output_files(output: str) -> str:
+    """Return a fingerprint of the names, sizes and times of the files in an attempt's output. This blocks."""
+    return fingerprint(*((each.url, each.size, each.modified) for each in storage.find(glob.escape(output))))
 
 
-async def _in_thread(function: Callable[..., T], *arguments: Any) -> T:
+async def with_storage_retries(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function in a thread, and again if storage fails."""
+
     def call() -> Awaitable[T]:
         return asyncio.to_thread(function, *arguments)
 

@@ -4,12 +4,14 @@ import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from seatrial import clock, storage
+from seatrial.history.base import History
 from seatrial.judge import incidents
-from seatrial.records import paths, quarantine, suite_starts
+from seatrial.records import packages, paths, quarantine, starts
 from seatrial.records.curves import read_curves
 from seatrial.records.run_record import RunRecord
 from seatrial.report.page.absences import mark_absent
@@ -34,13 +36,14 @@ _KINDS = {"expired": "Expired", "release": "Healthy", "flaky": "Flaky"}
 
 def write_report(site: Site, path_or_url: str, days: int = 30) -> str:
     """Write the report of the last days, without trials. Return a summary of one line."""
-    return _write(site, path_or_url, _batches(_tests(site, days)), whole_site=True)
+    history = site.open_history()
+    return _write(site, path_or_url, _batches(_tests(history, days)), history)
 
 
 def hours_document(site: Site, days: int) -> dict[str, Any]:
     """Return the accelerator-hours of the last days, without trials, as the JSON of `report --json`."""
     hours: dict[tuple[str, str], Hours] = {}
-    for results in _tests(site, days):
+    for results in _tests(site.open_history(), days):
         add_hours(hours, results)
     by_team: dict[str, dict[str, Any]] = {}
     for (team, chip), each in sorted(hours.items()):
@@ -49,20 +52,20 @@ def hours_document(site: Site, days: int) -> dict[str, Any]:
     return {"days": days, "accelerator_hours": {"by_team": by_team, "by_chip": totals}}
 
 
-def _tests(site: Site, days: int) -> Iterator[list[Result]]:
+def _tests(history: History, days: int) -> Iterator[list[Result]]:
     if not 1 <= days <= MAX_DAYS:
         raise BadInput(f"a report cannot cover {days} days; choose from 1 to {MAX_DAYS}")
     today = clock.today()
     return (
         # A mistyped date far ahead would make every real result look old.
         [result for result in results if not result.trial and (result.date - today).days <= 1]
-        for results in site.open_history().read_by_test(since=today - dt.timedelta(days))
+        for results in history.read_by_test(since=today - dt.timedelta(days))
     )
 
 
 def write_page(site: Site, path_or_url: str, results: Sequence[Result]) -> str:
     """Write a report of just these results."""
-    return _write(site, path_or_url, [results], whole_site=False)
+    return _write(site, path_or_url, [results], None)
 
 
 def _batches(tests: Iterable[list[Result]]) -> Iterator[list[Result]]:
@@ -76,7 +79,8 @@ def _batches(tests: Iterable[list[Result]]) -> Iterator[list[Result]]:
     yield batch
 
 
-def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], whole_site: bool) -> str:
+def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], history: History | None) -> str:
+    """Write the page. With the `history` that the batches come from, it covers the whole site."""
     rows: list[Row] = []
     hours: dict[tuple[str, str], Hours] = {}
     advised: dict[quarantine.Advice, None] = {}  # an expired quarantine comes with every batch
@@ -87,14 +91,21 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], wh
     except (BadInput, InfraError) as error:
         entries, advice = [], [(NO_TEAM, "The quarantine cannot be read:", str(error))]
     for results in batches:
-        rows += rows_of(quarantine.applied_now(entries, results))
+        rows += rows_of(quarantine.applied_now(entries, results), partial(packages.load, site.output_root))
         add_hours(hours, results)
         advised |= dict.fromkeys(() if advice else quarantine.advice(site, results, entries))
+    begun, missed, absent = {}, {}, []
     try:
-        rows, absent = mark_absent(rows, suite_starts.read(site, damaged) if whole_site else {})
-    except (BadInput, InfraError, OSError) as error:
-        rows, absent = mark_absent(rows, {})[0], [(NO_TEAM, f"the suites' starts cannot be read: {error}")]
-    rows = in_order(rows)
+        if history:
+            begun = {start.suite: start for start in starts.of_suites(site).list().values()}
+            for suite, (team, found) in sorted(starts.missed_suites(site, clock.now(), damaged).items()):
+                missed[suite] = found
+                absent.append((team or NO_TEAM, f"{suite} {found.reason}"))
+    except InfraError as error:
+        absent.append((NO_TEAM, f"the suites' starts cannot be read: {error}"))
+    rows = in_order(mark_absent(rows, begun, missed))
+    if history:
+        damaged += filter(None, [*sorted(history.damaged), None if rows else history.only_elsewhere()])
     with ThreadPoolExecutor(8) as pool:
         read = pool.map(lambda row: _curves(site.output_root, row.latest), rows[:TESTS_WITH_CURVES])
     recent = [row.latest for row in rows if row.is_current]
@@ -110,7 +121,7 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], wh
     except OSError as error:
         why = error.strerror or error
         raise InfraError(f"cannot write the report to {path_or_url}: {why}; choose another file") from error
-    return summary(rows, absent)
+    return "; ".join([summary(rows, absent), *map(one_line, damaged[:3])])
 
 
 def _curves(root: str, result: Result) -> list[Curve]:

@@ -20,8 +20,10 @@ def worst_first(results: Sequence[Result]) -> list[Result]:
 
 def summary(results: Sequence[Result]) -> str:
     """Return the counts of verdicts, such as "2 failed, 1 skipped, 27 passed"."""
-    counts = Counter(r.verdict if r.passed or is_red(r) else "quarantined" for r in results)
-    words = (*_WORST_FIRST[:-1], "quarantined", "passed")
+    counts = Counter(
+        "paused" if r.paused else r.verdict if r.passed or is_red(r) else "quarantined" for r in results
+    )
+    words = (*_WORST_FIRST[:-1], "paused", "quarantined", "passed")
     return ", ".join(f"{counts[word]} {word}" for word in words if counts[word]) or "no tests"
 
 

@@ -17,7 +17,8 @@ def duration(span: timedelta | None) -> str:
 
 
 def verdict(result: Result) -> str:
-    return f"{result.verdict} ({', '.join(marks(result))})" if marks(result) else result.verdict
+    word = "paused" if result.paused else result.verdict
+    return f"{word} ({', '.join(marks(result))})" if marks(result) else word
 
 
 def marks(result: Result) -> list[str]:

@@ -162,6 +162,9 @@ class Site(BaseModel):
         """Return the history store, which connects on first use. With no dataset, it reads them all."""
         if dataset is not None:
             dataset_name(dataset)
+        return self._history(dataset).of_site(self.name, *self.former_names)
+
+    def _history(self, dataset: str | None) -> History:
         if (history := self.history).kind == "sqlite":
             from seatrial.history.sqlite import SqliteStore
 

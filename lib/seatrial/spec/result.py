@@ -111,12 +111,20 @@ class Result(_Stored):
     changes: tuple[str, ...] = ()  # of a failure: what is different since the last pass, in words
     reused: dict[str, Reused] = {}  # by the id of the needed test
     workdir: str | None = None  # the digest of the local tree that it ran with
+    inputs: str | None = None  # a fingerprint of the definitions of the tests that it needs
+    revised_at: dt.datetime | None = None  # when its checks changed, after it had run
+    paused: bool = False  # cancelled only because its run was paused
     kept_until: dt.datetime | None = None  # when its hardware is given back
     enter: tuple[str, ...] = ()  # until then, the command that opens a shell on each host
 
     @property
     def passed(self) -> bool:
         return self.verdict == "passed"
+
+    @property
+    def order(self) -> tuple[dt.date, dt.datetime]:
+        """The key by which a later verdict on a test follows an earlier one."""
+        return self.date, max(self.ended_at, self.revised_at or self.ended_at)
 
     @property
     def doubts(self) -> list[CheckResult]:

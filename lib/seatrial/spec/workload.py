@@ -60,6 +60,11 @@ class Workload(BaseModel):
         return f"{self.output_root}{self.suite}/{self.run_name}/"
 
     @property
+    def result_file(self) -> str:
+        """Return where the attempt's result goes: beside its output folder, which is its script's alone."""
+        return f"{self.output.removesuffix('/')}.result.json"
+
+    @property
     def shared(self) -> str:
         """Return the folder that all tests of the run have in common."""
         return f"{self.output_root}{self.suite}/shared-{self.date}-{fingerprint(self.run_id)}/"

@@ -1,5 +1,6 @@
 """Read and write files by local path or gs:// URL. These calls block, so make them in a thread."""
 
+import errno
 import glob
 import os
 from collections.abc import Iterator
@@ -79,8 +80,8 @@ def size(url: str) -> int:
     return 0
 
 
-def write(url: str, data: bytes) -> None:
-    """Replace a file atomically."""
+def write(url: str, data: bytes, durable: bool = False) -> None:
+    """Replace a file atomically. A `durable` write is on the disk when this returns."""
     with _filesystem(url) as filesystem:
         if is_url(url):
             # So that a browser shows a report, and does not download it.
@@ -89,11 +90,26 @@ def write(url: str, data: bytes) -> None:
             draft = Path(url).with_name(f".{uuid4().hex}.tmp")
             try:
                 append(str(draft), data)
+                if durable:
+                    _sync(draft)
                 draft.replace(url)
+                if durable:
+                    _sync(draft.parent)
             except OSError:
                 with suppress(OSError):
                     draft.unlink()
                 raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def append(path: str, data: bytes) -> None:
@@ -115,6 +131,12 @@ def upload(path: str, url: str) -> None:
 def remove(url: str) -> None:
     with _filesystem(url) as filesystem, suppress(FileNotFoundError):
         filesystem.rm_file(url)
+
+
+def remove_folder(url: str) -> None:
+    """Remove a folder and all that is in it. A link is removed, and not followed."""
+    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+        filesystem.rm(url, recursive=True)
 
 
 def find(pattern: str) -> list[File]:

@@ -28,6 +28,7 @@ class Store(Generic[Document]):
     folder: str
     model: type[Document]
     fix: str = "correct or delete it"  # for a damaged file
+    durable: bool = True  # whether a write must outlast a power cut
 
     def url(self, name: str) -> str:
         return f"{self.folder}{name}.json"
@@ -43,7 +44,7 @@ class Store(Generic[Document]):
 
     def put(self, name: str, document: Document) -> None:
         with _doing(f"write {self.url(name)}"):
-            storage.write(self.url(name), document.model_dump_json().encode())
+            storage.write(self.url(name), document.model_dump_json().encode(), self.durable)
 
     def remove(self, name: str) -> None:
         with _doing(f"remove {self.url(name)}"):

@@ -316,7 +316,7 @@ async def run(workload):
 workload, disk = Workload.model_validate_json(sys.argv[1]), sys.argv[2]
 backend = LocalBackend(workload.site, pathlib.Path(disk))
 another = workload.model_copy(update={"attempt": 2})
-for work in (run(workload), run(another), RunRecord(f"{disk}/", "run").open(workload.date)):
+for work in (run(workload), run(another), RunRecord(f"{disk}/", "run").begin(workload.date)):
     try:
         asyncio.run(work)
     except InfraError as error:

@@ -29,7 +29,6 @@ def files_in(workload):
 def test_no_path_leaves_the_folder_or_takes_a_place_of_ours(path):
     place = place_of(path)
     assert not {"", ".", ".."} & set(place.split("/"))
-    assert place.split("/")[0] != "result.json"
 
 
 class TestEndings(OnTpus):
@@ -122,7 +121,7 @@ class TestFiles(OnTpus):
             "out/empty": "",
             "two words/b c": "two words/b c",
             "logs/host-0.log": "logs/host-0.log",
-            "collected/result.json": "result.json",
+            "result.json": "result.json",
             "tmp/far": "/tmp/far",
         }
 

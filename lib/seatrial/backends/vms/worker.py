@@ -228,15 +228,12 @@ class GroupStatus:
 
 CHUNK_BYTES = 16 << 20
 MAX_MANIFEST_BYTES = 16 << 20
-# What Seatrial itself keeps in an output folder.
-_OURS = re.compile(r"(result\.json|\.cursors\.json)(/.*)?", re.DOTALL)
 
 
 def place_of(path: str) -> str:
     """Return a safe path in the output folder for a file that the VM has named."""
     inside = "/".join(part for part in path.split("/") if part not in ("", ".", "..")) or "unnamed"
-    inside = "".join(char if char.isprintable() else "_" for char in inside)
-    return f"collected/{inside}" if _OURS.fullmatch(inside) else inside
+    return "".join(char if char.isprintable() else "_" for char in inside)
 
 
 async def collect(shell: Shell, output: str) -> None:

@@ -165,6 +165,7 @@ function setAddress(name, values, replace = false) {
 
 function matches(test, verdict) {
   const verdicts = verdictsOf(test), passed = ["passed", "flaky"].includes(verdicts[0]);
+  if (verdict === "flaky") return test.flakyLately;
   return verdict === "passed" ? passed : verdict === "did not pass" ? !passed : verdicts.includes(verdict);
 }
 

@@ -114,6 +114,7 @@ def _test(row: Row, dates: list[dt.date], curves: list[Curve], in_full: bool) ->
         "date": latest.date.isoformat(),
         "verdict": latest.verdict,
         "flaky": latest.flaky,
+        "flakyLately": row.is_flaky,
         "blame": latest.blame,
         "cause": latest.cause,
         "since": row.since and row.since.isoformat(),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from seatrial.history.nights import by_date, by_test, judged
+from seatrial.history.nights import Packages, by_date, by_test, flaky_dates, judged
 from seatrial.judge.differences import first_bad_night
 from seatrial.report.page.charts import Trend, trends
 from seatrial.spec.result import Result
@@ -37,6 +37,7 @@ class Row:
     section: str
     since: dt.date | None  # the first night of its present trouble
     last_pass: dt.date | None  # also if a later run of that date failed
+    is_flaky: bool  # on one of its recent nights
     last_failure: Result | None = None  # if the nights since gave no verdict on the code
     not_run: str | None = None  # why it has no result for a night on which it was due
 
@@ -45,10 +46,14 @@ class Row:
         return not self.not_run and self.section != NO_RECENT_RESULT
 
 
-def rows_of(results: Sequence[Result]) -> list[Row]:
+def rows_of(results: Sequence[Result], packages: Packages) -> list[Row]:
     """Return a row for each test. `results` must hold all the results of each id that it has."""
     return [
-        _row(list(by_date(runs).values()), max((run.date for run in runs if run.passed), default=None))
+        _row(
+            list(by_date(runs).values()),
+            max((run.date for run in runs if run.passed), default=None),
+            packages,
+        )
         for runs in by_test(results).values()
     ]
 
@@ -69,7 +74,7 @@ def days_between(first: dt.date, last: dt.date) -> list[dt.date]:
     return [first + dt.timedelta(n) for n in range((last - first).days + 1)]
 
 
-def _row(nights: list[Result], last_pass: dt.date | None) -> Row:
+def _row(nights: list[Result], last_pass: dt.date | None, packages: Packages) -> Row:
     latest = nights[-1]
     # A night without a verdict on the code neither begins a failure nor ends one.
     verdicts_on_code = judged(nights)
@@ -91,6 +96,18 @@ def _row(nights: list[Result], last_pass: dt.date | None) -> Row:
         section = "New failures" if streak == [latest] else "Still failing"
     else:
         section = "Skipped or cancelled"
-    verdicts = {night.date: "flaky" if night.flaky else night.verdict for night in nights}
+    flaky = flaky_dates(nights, packages)
+    verdicts = {
+        night.date: "flaky" if night.flaky or night.date in flaky else night.verdict for night in nights
+    }
     drawn = trends(nights, days_between(nights[0].date, latest.date))
-    return Row(latest, verdicts, drawn, section, since, last_pass, None if failure is latest else failure)
+    return Row(
+        latest,
+        verdicts,
+        drawn,
+        section,
+        since,
+        last_pass,
+        bool(flaky),
+        None if failure is latest else failure,
+    )
