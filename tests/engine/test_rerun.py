@@ -3,20 +3,36 @@
 import asyncio
 import shutil
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from seatrial import LogPattern, Site, Test, Threshold, provisioned, run_workload, suite, validate_metrics
+from seatrial import (
+    LogPattern,
+    Site,
+    Test,
+    Threshold,
+    clock,
+    provisioned,
+    run_workload,
+    suite,
+    validate_metrics,
+)
 from seatrial.flows.janitor import sweep
 from seatrial.flows.starts import recording_failure
+from seatrial.history.base import History
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions, parse_keep
+from seatrial.plan.rerun import may_read_workdir
+from seatrial.plan.workdir import pack
 from seatrial.records import starts
 from seatrial.records.hardware import kept_workloads
-from seatrial.records.run_record import RunRecord
+from seatrial.records.run_record import Entry, RunRecord, output_files
 from seatrial.spec.errors import BadInput
 from tests.engine.running import night_of, suite_of
+from tests.helpers import result_file, workload_of
+from tests.report.helpers import result_of
 
 SITE = Site(name="embedded")
 
@@ -145,3 +161,72 @@ def test_keep_is_read_with_units(text, minutes):
 def test_any_other_keep_is_refused(text):
     with pytest.raises(BadInput, match=r"with units|at most 8 hours"):
         parse_keep(text)
+
+
+async def test_an_output_whose_file_was_replaced_is_not_reused(prefect, tmp_path):
+    output = Path((await night_of(flow := chain(tmp_path))).results["convert"].output)
+    (output / "ckpt").rename(output / "ckp2")
+    assert await planned(flow, failed=True) == ["convert", "train"]
+
+
+@pytest.mark.parametrize(
+    ("script", "may_read"),
+    [
+        ('curl -o "$SEATRIAL_OUTPUT/data.tar.gz" http://127.0.0.1/data.tar.gz', False),
+        ("cat sizes.txt", True),
+        ("python -m anything", True),
+        ("bash /app/convert.sh", True),
+        ("make", True),
+        ("cp -r . /out", True),
+        ("./convert", True),
+        ("cp $SEATRIAL_WORKDIR/x /out", True),
+    ],
+)
+def test_what_a_workdir_may_change(script, may_read):
+    assert may_read_workdir(Test(name="a", run=script), {"sizes.txt", "convert"}) == may_read
+
+
+async def test_an_output_that_a_patch_may_change_is_not_reused(prefect, tmp_path):
+    (tree := tmp_path / "tree").mkdir()
+    (tree / "sizes.txt").write_text("patched")
+    workdir = pack(tree, tmp_path / "tree.tar.gz", print)
+    await night_of(flow := chain(tmp_path, fetch="cat sizes.txt || true"))
+    assert await planned(flow, failed=True) == ["train"]
+    assert await planned(flow, failed=True, workdir=workdir) == ["fetch", "convert", "train"]
+
+
+async def test_reuse_reads_only_the_latest_passes_and_compares_each_once(tmp_path, monkeypatch):
+    ids = [[f"t{level}{side}" for side in "ab"] for level in range(40)]
+    tests = [Test(name=id, run="true", needs=needs) for needs, own in pairwise([[], *ids]) for id in own]
+    record, history, today = RunRecord(SITE.output_root, "run"), SITE.open_history(), clock.today()
+    for test in tests:
+        result, workload = result_of(test.id, date=today), workload_of(test, tmp_path)
+        await record.save(
+            Entry(workload=workload, round=1, result=result, output_files=output_files(workload.output))
+        )
+        history.record(result)
+    spans, scan = [], History.scan
+    monkeypatch.setattr(
+        History, "scan", lambda self, **query: spans.append(query["since"]) or scan(self, **query)
+    )
+    assert await planned(suite_of(*tests, Test(name="last", run="true", needs=ids[-1])), reuse=True) == [
+        "last"
+    ]
+    assert spans == [today - timedelta(3)]
+
+
+async def test_old_outputs_go_unless_a_baseline_a_reuse_or_a_retry_needs_them(prefect, tmp_path):
+    def sample(code):
+        convert = Test(name="convert", run='echo > "$SEATRIAL_OUTPUT/ckpt"')
+        return suite_of(convert, Test(name="train", run=f"echo log; exit {code}", needs=[convert]))
+
+    red, green, latest_red, latest = [(await night_of(sample(code))).results for code in (1, 0, 1, 0)]
+    site = SITE.model_copy(update={"output_retention": timedelta(7)})
+    assert (await sweep(site, False)).removed == []
+    clock.current.set(clock.SYSTEM._replace(now=lambda: clock.SYSTEM.now() + timedelta(8)))
+    assert len((await sweep(site, True)).removed) == len((await sweep(site, False)).removed) == 3
+    gone = [red["train"], *green.values()]
+    for result in [*red.values(), *green.values(), *latest_red.values(), *latest.values()]:
+        assert Path(result.output).exists() == (result not in gone) and result_file(result.output).exists()
+    assert not Path(red["train"].log).exists()
+    assert await planned(sample(0), reuse=True) == ["train"]

@@ -18,7 +18,10 @@ from seatrial import GkeCluster, Site, Test, clock, janitor, revive
 from seatrial.engine.progress import Warnings
 from seatrial.engine.workloads import Workloads
 from seatrial.flows.janitor import sweep
+from seatrial.orchestration import restarts
 from seatrial.orchestration.schedules import cancel_if_overdue
+from seatrial.records import live
+from seatrial.records.run_record import RunRecord
 from seatrial.spec.masking import Masker
 from tests.backends.contract import until
 from tests.engine.running import processes_of, run_flow, suite_of
@@ -203,3 +206,28 @@ async def test_a_target_that_left_the_site_is_still_swept(prefect, cluster, home
     assert [each.target for each in (await sweep(after, False)).removed] == ["gke"]
     await until(lambda: not cluster.list("JobSet"), "the JobSet to go")
     assert file.exists() and not (await sweep(after, False)).problems and not file.exists()
+
+
+async def test_a_deleted_runs_workload_is_removed_but_not_one_of_another_server(prefect, home):
+    site = Site(name="embedded")
+    for name, server in (("deleted", restarts.server()), ("elsewhere", "another")):
+        workload = workload_of(Test(name=name, run="sleep 600"), home / "output", site="embedded")
+        await RunRecord(site.output_root, workload.run_id).begin(workload.date, server=server)
+        await site.backend("local").provision(workload, {})
+    assert [each.reason for each in (await sweep(site, False)).removed] == [
+        "sample/deleted: its run was deleted"
+    ]
+    await site.backend("local").delete(workload.name)
+
+
+def test_the_place_in_a_queue_goes_with_a_run_that_died_elsewhere(prefect, deployment):
+    site, now = Site(name="embedded"), datetime.now(UTC)
+    queued = live.LiveTest(state="queued", target="local", since=now, ticket=live.Ticket(size=1, since=now))
+    for state in (Crashed, Running):
+        id = prefect.create_flow_run_from_deployment(deployment).id
+        prefect.set_flow_run_state(id, state(), force=True)
+        fields = {"suite": "s", "round": 1, "trial": False, "machine": "a pod", "pid": 1, "renewed": now}
+        run = live.LiveRun(run_id=state.__name__, flow_run_id=str(id), tests={"a": queued}, **fields)
+        live.runs(site).put(run.run_id, run)
+    assert not asyncio.run(sweep(site, False)).problems
+    assert list(live.runs(site).list()) == ["Running"]

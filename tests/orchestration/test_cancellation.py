@@ -3,7 +3,8 @@
 import asyncio
 
 import pytest
-from prefect.states import Cancelling
+from prefect._flow_run_suspension import mark_flow_run_suspension_requested
+from prefect.states import Cancelling, Suspended
 
 from seatrial import Test
 from seatrial.engine.lifecycle import runs
@@ -42,6 +43,34 @@ async def test_cancelling_a_subflow_stops_that_test_alone(prefect, running, home
     assert (await night).verdicts == {"one": "cancelled", "other": "passed", "later": "passed"}
     assert prefect.read_flow_run(one.id).state.is_cancelled()
     assert prefect.read_flow_run(run_id).state.is_failed()
+
+
+async def test_a_deleted_run_is_a_cancelled_one(prefect, running, home):
+    night, run_id, _, news = running
+    prefect.delete_flow_run(run_id)
+    await asyncio.wait([night])
+    assert {each.result.verdict for each in news if each.result} == {"cancelled"}
+    assert not processes_of(home)
+
+
+async def test_a_paused_run_says_so(prefect, tmp_path, home):
+    gate, news, before = Gate(tmp_path / "gate"), [], set(runs)
+    tests = [Test(name="ends", run=gate.wait), Test(name="long", run="sleep 600")]
+    night = asyncio.create_task(
+        night_of(suite_of(*tests, Test(name="later", run="true", after=["long"])), news)
+    )
+    await until(
+        lambda: {each.id for each in news if each.phase == "running"} == {"ends", "long"}, "both to run"
+    )
+    [run] = [runs[id] for id in set(runs) - before]
+    prefect.set_flow_run_state(run.id, paused := Suspended())
+    mark_flow_run_suspension_requested(run.flow_run.id, paused)  # as the observer of a deployed run does
+    gate.open()
+    await asyncio.wait([night])
+    [table] = [each for each in prefect.read_artifacts() if each.flow_run_id == run.flow_run.id]
+    assert table.description == "3 paused"
+    assert {each.state_name for each in subflows(prefect, run.id)} == {"Paused"}
+    assert prefect.read_flow_run(run.id).state.is_paused() and not processes_of(home)
 
 
 async def test_cancelling_the_run_stops_all(prefect, running, home):

@@ -166,7 +166,8 @@ def test_only_a_test_that_changed_its_mind_is_called_flaky(site, tmp_path, brows
         night.model_copy(update={"image": f"image:{n}"})
         for n, night in enumerate(nights("mended", "F.F.", definition="a"))
     ]
-    write_page(site, str(path := tmp_path / "report.html"), mended + nights("flaky", "F.F.F", definition="a"))
+    flaky = nights("flaky", "F.F.F", definition="a")
+    write_page(site, str(path := tmp_path / "report.html"), mended + flaky)
     page = browse(path)
     expect(page.locator("#advice li")).to_have_count(1)
     expect(page.locator("#advice li")).to_contain_text("sample/flaky")

@@ -1,10 +1,13 @@
 import os
 from datetime import UTC, datetime
+from stat import S_ISDIR
 
 import pytest
+from pydantic import RootModel
 
 from seatrial import storage
 from seatrial.storage import parts
+from seatrial.storage.store import Store
 
 
 @pytest.fixture
@@ -59,3 +62,12 @@ def test_a_write_that_fails_leaves_no_draft(tmp_path):
     with pytest.raises(IsADirectoryError):
         storage.write(str(tmp_path / "folder"), b"1")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+def test_a_record_is_on_the_disk_before_it_replaces_the_last(tmp_path, monkeypatch):
+    synced, store = [], Store(f"{tmp_path}/", RootModel[int])
+    monkeypatch.setattr(
+        os, "fsync", lambda file: synced.append((S_ISDIR(os.fstat(file).st_mode), store.get("a")))
+    )
+    store.put("a", one := RootModel[int](1))
+    assert synced == [(False, None), (True, one)]

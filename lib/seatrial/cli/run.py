@@ -57,7 +57,7 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
     page = home() / "demo-report.html"
     write_page(asyncio.run(load_site(None)), str(page), results)
     output.console(stderr=json).print(f"Report: {page.as_uri()}", soft_wrap=True)
-    return _status(results)
+    return exit_status(results)
 
 
 def run(
@@ -101,10 +101,10 @@ def run(
     with tempfile.TemporaryDirectory(prefix="seatrial-") as folder:
         packed = pack(workdir.expanduser(), Path(folder, "workdir.tar.gz"), output.warn) if workdir else None
         how = RunOptions(failed=failed, reuse=reuse, keep=span, workdir=packed, record=record)
-        return _status(_run(suite, parameters, site, junit, json, how))
+        return exit_status(_run(suite, parameters, site, junit, json, how))
 
 
-def _status(results: list[Result]) -> int:
+def exit_status(results: list[Result]) -> int:
     return 1 if any(map(is_red, results)) else 0
 
 
@@ -203,12 +203,12 @@ def _launch(
         )
     finally:
         view.end()
-    results = [view.results.get(test.id) or _cancelled(plan, test.id) for test in plan.tests]
-    return plan, _red_unless_completed(state, results + plan.left_red)
+    return plan, results_of(plan, state, view.results)
 
 
-def _red_unless_completed(state: "State[Any] | None", results: list[Result]) -> list[Result]:
-    """Return results that are red unless the run ended Completed. A run that was stopped has no state."""
+def results_of(plan: "Plan", state: "State[Any] | None", ended: dict[str, Result]) -> list[Result]:
+    """Return a plan's results, which are red unless its run ended Completed. A run that was stopped has no state."""
+    results = [ended.get(test.id) or _cancelled(plan, test.id) for test in plan.tests] + plan.left_red
     if state and state.is_completed():
         return results
     # A quarantine excuses what a test does, and not that its run was stopped.

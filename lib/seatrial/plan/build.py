@@ -275,7 +275,7 @@ def _draft(
     picked = _picked(known, globs, problems) if tests and globs else set(known)
     night = failures.date_of(picked) if failures else clock.today()
     if failures:
-        of_all["left_red"] = {id: why for id in sorted(picked) if (why := failures.obstacle(id, all_ids))}
+        of_all["left_red"] = failures.left_red(picked, all_ids)
         picked = (picked & failures.red.keys()) - of_all["left_red"].keys()
     if globs or failures:
         tests = _select(tests, picked, problems, with_references=bool(failures))

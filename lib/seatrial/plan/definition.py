@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -99,7 +99,7 @@ class Definition:
         source = self.file.read_bytes() if self.file.is_file() else b""
         return f"{_version('seatrial')}+{fingerprint(source, length=7)}"
 
-    @property
+    @cached_property
     def own_parameters(self) -> dict[str, inspect.Parameter]:
         parameters = inspect.signature(self.function, eval_str=True).parameters
         return {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in parameters.items()}
@@ -108,11 +108,15 @@ class Definition:
     def required_parameters(self) -> list[str]:
         return [name for name, each in self.own_parameters.items() if each.default is each.empty]
 
-    @property
+    @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """All the parameters of the suite's flow."""
         own = self.own_parameters
         return own | BUILT_IN | {name: option for name, option in OPTIONS.items() if name not in own}
+
+    @cached_property
+    def _adapters(self) -> dict[str, TypeAdapter[Any]]:
+        return {name: _adapter(parameter) for name, parameter in self.parameters.items()}
 
     def bind(self, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Return every parameter's value in its own type, and the problems with them."""
@@ -127,7 +131,7 @@ class Definition:
                 problems.append(f"parameter {name} is required; give it with -p {name}=…")
                 continue
             try:
-                values[name] = _coerce(value, parameter)
+                values[name] = _coerce(value, self._adapters[name])
             except ValidationError as error:
                 problems.append(f"parameter {name}={value!r}: {error.errors()[0]['msg']}")
                 if parameter.default is not parameter.empty:
@@ -166,14 +170,17 @@ class Definition:
         return tests, problems
 
 
-def _coerce(value: Any, parameter: inspect.Parameter) -> Any:
+def _adapter(parameter: inspect.Parameter) -> TypeAdapter[Any]:
     annotation = parameter.annotation
     if annotation is parameter.empty:
         annotation = Any if parameter.default in (None, parameter.empty) else type(parameter.default)
     try:
-        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+        return TypeAdapter(annotation)
     except PydanticSchemaGenerationError:
-        return value  # a class of the user's own, which only Python can pass
+        return TypeAdapter(Any)  # a class of the user's own, which only Python can pass
+
+
+def _coerce(value: Any, adapter: TypeAdapter[Any]) -> Any:
     # On a command line, a list or a mapping is written in JSON.
     if isinstance(value, str) and value.startswith(("[", "{")):
         try:

@@ -43,17 +43,25 @@ class Failures:
     red: Mapping[str, dt.date]  # each with its night
     latest: dt.date  # the night of the latest run
     blocked: Mapping[str, str] = field(default_factory=dict)  # why some of them cannot be run
+    unfinished: Mapping[str, str] = field(
+        default_factory=dict
+    )  # other tests, each with the live run that has it
     damaged: Sequence[str] = ()  # what could not be read
 
     def date_of(self, ids: Collection[str]) -> dt.date:
         return max((date for id, date in self.red.items() if id in ids), default=self.latest)
 
-    def obstacle(self, id: str, all_ids: Collection[str]) -> str | None:
-        """Say why a red test cannot be run."""
-        if id in self.red and id not in all_ids:
-            gone = f"it is red since {self.red[id]}, but the suite no longer has it"
-            return f"{gone}; if it was renamed, run it with only (-k), or the whole suite: {suggest(id, all_ids)}"
-        return self.blocked.get(id)
+    def left_red(self, picked: Collection[str], all_ids: Collection[str]) -> dict[str, str]:
+        """Say why some of the picked tests are not green, and cannot be run."""
+        reasons = dict(self.blocked)
+        for id in self.red.keys() - set(all_ids):
+            fix = f"if it was renamed, run it with only (-k), or the whole suite: {suggest(id, all_ids)}"
+            reasons[id] = f"it is red since {self.red[id]}, but the suite no longer has it; {fix}"
+        if self.red.keys().isdisjoint(
+            picked
+        ):  # running nothing shows nothing, and that run may have just died
+            reasons |= self.unfinished
+        return {id: reasons[id] for id in sorted(picked) if id in reasons}
 
 
 async def latest_failures(site: Site, suite: Definition, series: str, until: dt.date | None) -> Failures:
@@ -97,15 +105,17 @@ def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date)
         raise BadInput(f"{suite.name}: it has no run on site {site.name!r} but for other trials; {why}")
     red = nights.still_red(on_night, in_trial, is_changed=series != starts.TRIAL)
     judged = {(each.run_id, each.id) for each in night + tried}
-    blocked = {
-        id: f"it is red since {red[id]}, and run {run.run_id[:8]} has it now; see `seatrial status`"
+    taken = {
+        id: f"run {run.run_id[:8]} has it now; see `seatrial status`"
         for run in runs + trials
         if run.run_id in alive
-        for id in red.keys() & run.tests
+        for id in run.tests
         if (run.run_id, id) not in judged or id in alive[run.run_id].tests
     }
+    blocked = {id: f"it is red since {red[id]}, and {why}" for id, why in taken.items() if id in red}
+    unfinished = {id: f"it has no verdict yet, and {why}" for id, why in taken.items() if id not in red}
     latest = max(each.date for each in (on_night or in_trial).values())
-    return Failures(red, latest, blocked, [*damaged, *sorted(history.damaged)])
+    return Failures(red, latest, blocked, unfinished, [*damaged, *sorted(history.damaged)])
 
 
 class Reuse:
