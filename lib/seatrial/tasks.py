@@ -73,10 +73,12 @@ async def cleanup(workload: Workload) -> None:
 @uncached_task
 async def wait_for_log(workload: Workload, regex: str, host: int | None = None) -> re.Match[str]:
     """Return the match once a host has printed a line that fits. The test fails if the workload ends first."""
-    pattern = re.compile(regex)
+    if not isinstance(regex, str):
+        raise BadInput("wait_for_log takes a pattern as text; write its flags in it, as in (?i)")
+    re.compile(regex)  # so that a mistake in it is raised as the caller's own
     async with _task_body(run_of(workload)) as run:
-        match = await steps.wait_for_line(run, workload, pattern, host)
-        return match or await _fail_as_ended(run, workload, f"a line matched {pattern.pattern}")
+        match = await steps.wait_for_line(run, workload, regex, host)
+        return match or await _fail_as_ended(run, workload, f"a line matched {regex}")
 
 
 @uncached_task
@@ -135,7 +137,7 @@ async def _task_body(run: Run) -> AsyncIterator[Run]:
     try:
         async with run.workloads.connected():
             yield run
-    except (BadInput, InfraError, TestFailed):
+    except (BadInput, InfraError, StepsError, TestFailed):
         raise
     except Exception as error:
         fields = error_fields(error)

@@ -12,7 +12,7 @@ from prefect import flow
 from prefect.flow_engine import run_flow_async
 from prefect.states import AwaitingRetry
 
-from seatrial import LogPattern, NoRegression, Site, Test, clock, run_test, suite
+from seatrial import LogPattern, NoRegression, Site, Test, clock, provisioned, run_test, suite, wait_for_log
 from seatrial.flows.janitor import sweep
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions
@@ -148,6 +148,20 @@ async def test_an_exit_in_a_task_of_steps_fails_only_that_test(prefect):
     )
     assert night.verdicts == {"exits": "failed", "b": "passed"}
     assert "SystemExit" in night.results["exits"].headline
+
+
+async def waits_with_a_slow_pattern(test):
+    async with provisioned(test) as workload:
+        await wait_for_log(workload, r"(?:(?:\w+ ?)+)+(?:loss|lost)=\d|(a|aa)+(?=b)c")
+
+
+async def test_a_pattern_that_backtracks_fails_only_its_test(prefect, monkeypatch):
+    monkeypatch.setattr("seatrial.spec.search.SECONDS", 0.05)
+    slow = Test(name="slow", run=f"echo {'a' * 80}; sleep 600", steps=waits_with_a_slow_pattern)
+    night = await night_of(suite_of(slow, Test(name="b", run="true")))
+    assert (
+        night.verdicts == {"slow": "failed", "b": "passed"} and "too long" in night.results["slow"].headline
+    )
 
 
 async def test_no_result_is_lost_to_a_damaged_history(prefect, home):

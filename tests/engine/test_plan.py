@@ -178,7 +178,17 @@ def test_a_chain_longer_than_the_period_is_warned_of():
 
 def test_the_flow_shows_its_own_and_the_built_in_parameters():
     schema = suite(team="testing")(chain).parameters
-    assert list(schema.properties) == ["steps", "only", "date", "image", "site", "failed", "reuse", "keep"]
+    assert list(schema.properties) == [
+        "steps",
+        "only",
+        "date",
+        "image",
+        "site",
+        "failed",
+        "reuse",
+        "keep",
+        "record",
+    ]
     assert (schema.properties["steps"]["type"], schema.required) == ("integer", [])
 
 

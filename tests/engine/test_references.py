@@ -104,7 +104,7 @@ def curve():
 
 
 def test_no_regression_goes_by_the_history_and_outlasts_its_outage(prefect, home):
-    now, store = datetime.now(UTC), Site(name="any").open_history()
+    now, store = datetime.now(UTC), Site(name="embedded").open_history()
     for days in range(1, 31):
         then = now - timedelta(days)
         fields = {

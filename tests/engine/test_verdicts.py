@@ -101,7 +101,7 @@ def test_chains_and_what_prefect_shows(prefect):
     result = night.results["broken"]
     assert Path(result.log).read_text().split() == [str(n) for n in range(1, 1001)]
     assert json.loads(result_file(result.output).read_text())["exit_code"] == 1
-    history = Site(name="any").open_history().read(since=result.date)
+    history = Site(name="embedded").open_history().read(since=result.date)
     assert {r.id: r.verdict for r in history} == night.verdicts
 
 

@@ -114,7 +114,7 @@ class Deployed:
     @property
     def results(self):
         date = self.client.read_flow_run(self.id).expected_start_time.date()
-        return {result.id: result for result in Site(name="any").open_history().read(since=date)}
+        return {result.id: result for result in Site(name="embedded").open_history().read(since=date)}
 
 
 @pytest.fixture

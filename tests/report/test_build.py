@@ -85,7 +85,7 @@ def test_the_largest_float_does_not_blank_the_page(site, tmp_path):
 
 def test_a_history_read_in_batches_gives_the_same_page(site, tmp_path, monkeypatch):
     results = nights("early", "." * 20 + "   ") + nights("late", "." * 16, lambda ago: 100 + 50 * (ago < 6))
-    results += nights("flaky", "F.F.")
+    results += nights("flaky", "F.F.", definition="a")
     for result in results:
         site.open_history().record(result)
     write_page(site, str(whole := tmp_path / "whole.html"), results)

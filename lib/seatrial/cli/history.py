@@ -14,7 +14,6 @@ from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
 from seatrial.history.nights import by_date, was_tried
 from seatrial.report import text
-from seatrial.report.compare import comparison, rows
 from seatrial.report.documents import history_document
 from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
@@ -196,6 +195,8 @@ def compare(
     if not (dates or others):
         raise BadInput(f"{after.id!r} has run only once, so there is nothing to compare")
     before = on_date(results, dates[0]) if dates else max(others, key=_as_reference)
+    from seatrial.report.compare import comparison, rows  # NumPy is slow to import
+
     document = comparison(opened.output_root, before, after)
     if json:
         output.print_json(document)

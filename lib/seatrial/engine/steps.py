@@ -10,14 +10,13 @@ from seatrial.engine.monitor import StopCondition, monitor
 from seatrial.engine.run import Run
 from seatrial.orchestration.signals import uninterrupted
 from seatrial.records.logs import LineSplitter, stored_logs, unmasked
-from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.errors import BadInput, InfraError, StepsError
 from seatrial.spec.events import Event, Output, Started, Tick, Waiting, host_of
+from seatrial.spec.search import Search, TooSlow
 from seatrial.spec.workload import Workload
 
 
-async def wait_for_line(
-    run: Run, workload: Workload, pattern: re.Pattern[str], host: int | None
-) -> re.Match[str] | None:
+async def wait_for_line(run: Run, workload: Workload, pattern: str, host: int | None) -> re.Match[str] | None:
     """Return the first match in a line of a host, or None if the workload ends without one."""
     search = _LineSearch(run, workload, pattern, host)
     if await monitor(run, workload, search):
@@ -41,8 +40,9 @@ async def interrupt_host(run: Run, workload: Workload, host: int) -> bool:
 
 
 class _LineSearch(StopCondition):
-    def __init__(self, run: Run, workload: Workload, pattern: re.Pattern[str], host: int | None) -> None:
-        self._masker, self._output, self._pattern, self._host = run.masker, workload.output, pattern, host
+    def __init__(self, run: Run, workload: Workload, pattern: str, host: int | None) -> None:
+        self._masker, self._output, self._host = run.masker, workload.output, host
+        self._pattern = Search(pattern)
         self._lines: dict[str, LineSplitter] = defaultdict(LineSplitter)
         self.match: re.Match[str] | None = None
 
@@ -50,14 +50,16 @@ class _LineSearch(StopCondition):
         return await asyncio.to_thread(self._search_stored, urls, lengths)
 
     async def at(self, event: Event) -> bool:
-        return isinstance(event, Output) and self._search(event.log, [event.data])
+        return isinstance(event, Output) and await asyncio.to_thread(self._search, event.log, [event.data])
 
     async def without_events(self) -> bool:
         return await self.in_stored_logs(await asyncio.to_thread(stored_logs, self._output), {})
 
     async def in_whole_logs(self) -> bool:
         """Search the logs of a workload that has ended, whose last lines may have no end."""
-        return await self.without_events() or any(self._search(log, [b"\n"]) for log in list(self._lines))
+        return await self.without_events() or await asyncio.to_thread(
+            any, (self._search(log, [b"\n"]) for log in list(self._lines))
+        )
 
     def _search_stored(self, urls: Mapping[str, str], lengths: Mapping[str, int]) -> bool:
         self._lines.clear()
@@ -69,7 +71,10 @@ class _LineSearch(StopCondition):
         if host_of(log) is not None and self._host in (None, host_of(log)):
             lines = (line for chunk in chunks for line in self._lines[log].feed(chunk))
             printed = (line for line in lines if not line.startswith("\x1e"))  # not the prelude's reports
-            self.match = next(filter(None, map(self._pattern.search, printed)), None)
+            try:
+                self.match = next((match for line in printed for match in self._pattern.matches(line)), None)
+            except TooSlow as error:
+                raise StepsError(f"in wait_for_log, {error}") from None
         return bool(self.match)
 
 
