@@ -63,7 +63,7 @@ async def test_a_paused_run_says_so(prefect, tmp_path, home):
         lambda: {each.id for each in news if each.phase == "running"} == {"ends", "long"}, "both to run"
     )
     [run] = [runs[id] for id in set(runs) - before]
-    prefect.set_flow_run_state(run.id, paused := Suspended())
+    prefect.set_flow_run_state(run.id, paused := Suspended(), force=True)
     mark_flow_run_suspension_requested(run.flow_run.id, paused)  # as the observer of a deployed run does
     gate.open()
     await asyncio.wait([night])
@@ -92,7 +92,7 @@ async def test_without_events_the_first_look_comes_soon(monkeypatch):
     monkeypatch.setattr(cancellation, "SHORTEST_PAUSE", 0.01)
     monkeypatch.setattr(cancellation, "SECONDS_A_TEST", 3600)
     monkeypatch.setattr(cancellation, "get_events_subscriber", no_events)
-    monkeypatch.setattr(cancellation.Cancellation, "_read_states", look)
+    monkeypatch.setattr(cancellation.Cancellation, "read_states", look)
     looked = asyncio.Event()
     with cancellation.Cancellation(None, print).watching("subflow", "test"):
         await until(looked.is_set, "a look")

@@ -57,7 +57,10 @@ async def _in_subflow(run: Run, test: Test) -> Result:
     try:
         return await with_retries(call, lambda e: isinstance(e, InfraError) and e.retry, PREFECT_OUTAGE)
     except InfraError as error:
-        return await _without_attempt(run, test, **error_fields(error))
+        await run.cancellation.read_states()  # a run that was deleted can have no subflow
+        return await _without_attempt(
+            run, test, **CANCELLED if run.cancellation.run_cancelled else error_fields(error)
+        )
 
 
 async def _unless_cancelled(run: Run, test: Test) -> Result:

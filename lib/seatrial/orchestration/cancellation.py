@@ -84,12 +84,13 @@ class Cancellation:
                     await self._changed.wait()
             heard = self._changed.is_set()  # an event can come before its state is stored, so read twice
             self._changed.clear()
-            pause = self._pause() if await self._read_states() and not heard else SHORTEST_PAUSE
+            pause = self._pause() if await self.read_states() and not heard else SHORTEST_PAUSE
 
     def _pause(self) -> float:
         return max(SHORTEST_PAUSE, SECONDS_A_TEST / max(1, len(self._subflows)))
 
-    async def _read_states(self) -> bool:
+    async def read_states(self) -> bool:
+        """Cancel what has been cancelled in Prefect, and say whether that answered."""
         cancelled = {"id": {"any_": list(self._subflows)}, "state": {"type": {"any_": CANCELLED}}}
         try:
             async with get_client() as client:
