@@ -1,7 +1,6 @@
 """The requests that remote.sh answers: start scripts, read the workers' status, and copy the files of `collect`."""
 
 import asyncio
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
