@@ -21,7 +21,6 @@ pytest_plugins = [
     "tests.standins.gcs",
     "tests.standins.registry",
     "tests.prefect_server",
-    "tests.rotation",
     "tests.standins.cluster.fixtures",
     "tests.standins.vms.fixtures",
 ]

@@ -123,7 +123,6 @@ def run(prefect, pool, tmp_path, home):
     kill_all(processes_of(home))
 
 
-@pytest.mark.slow
 def test_retry_runs_only_what_did_not_pass(run):
     run.open(a1=0, a2=1, a3=0, b2=0)
     run.wait_until_ran("a2")
@@ -157,7 +156,6 @@ def test_retry_runs_only_what_did_not_pass(run):
     }
 
 
-@pytest.mark.slow
 def test_cancel_leaves_no_process(run, home):
     run.wait_until_ran("a1", "b1")
     run.client.set_flow_run_state(run.id, Cancelling())
@@ -171,7 +169,6 @@ def test_cancel_leaves_no_process(run, home):
     assert [subflow.state_name for subflow in subflows(run.client, run.id)] == ["Cancelled"] * 2
 
 
-@pytest.mark.slow
 def test_a_retry_after_kill_9_re_attaches(run, home):
     run.open(b1=1)
     run.wait_until_ran("a1")

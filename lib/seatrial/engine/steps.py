@@ -12,7 +12,7 @@ from seatrial.orchestration.signals import uninterrupted
 from seatrial.records.logs import LineSplitter, stored_logs, unmasked
 from seatrial.spec.errors import BadInput, InfraError, StepsError
 from seatrial.spec.events import Event, Output, Started, Tick, Waiting, host_of
-from seatrial.spec.search import Search, TooSlow
+from seatrial.spec.search import TimedPattern, TooSlow
 from seatrial.spec.workload import Workload
 
 
@@ -42,7 +42,7 @@ async def interrupt_host(run: Run, workload: Workload, host: int) -> bool:
 class _LineSearch(StopCondition):
     def __init__(self, run: Run, workload: Workload, pattern: str, host: int | None) -> None:
         self._masker, self._output, self._host = run.masker, workload.output, host
-        self._pattern = Search(pattern)
+        self._pattern = TimedPattern(pattern)
         self._lines: dict[str, LineSplitter] = defaultdict(LineSplitter)
         self.match: re.Match[str] | None = None
 
@@ -56,7 +56,7 @@ class _LineSearch(StopCondition):
         return await self.in_stored_logs(await asyncio.to_thread(stored_logs, self._output), {})
 
     async def in_whole_logs(self) -> bool:
-        """Search the logs of a workload that has ended, whose last lines may have no end."""
+        """TimedPattern the logs of a workload that has ended, whose last lines may have no end."""
         return await self.without_events() or await asyncio.to_thread(
             any, (self._search(log, [b"\n"]) for log in list(self._lines))
         )
