@@ -36,10 +36,8 @@ class GoogleError(HttpError):
             self.detail = str(response.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             self.detail = response.text[:500]
-        status = response.status_code
-        super().__init__(
-            status, f"{response.request.method} {response.url.path} gave {status}: {self.detail}"
-        )
+        status, asked = response.status_code, f"{response.request.method} {response.url.path}"
+        super().__init__(status, f"{asked} gave {status}: {self.detail}")
 
 
 @contextmanager

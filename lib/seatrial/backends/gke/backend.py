@@ -188,12 +188,8 @@ class GkeBackend:
         selector = f"{labels.NODE_POOL}={self._cluster.node_pool.name}"
         # Another target, or another site, may use the pool too.
         for kind in ("JobSet", "Job"):
-            try:
+            with ignoring(*(() if kind == self._kind else (403, 404))):
                 found = await self._kube.list(kind, selector)
-            except InfraError as error:
-                if kind == self._kind or status_of(error) not in (403, 404):
-                    raise
-            else:
                 if any(_is_live(o) and not o["metadata"].get("ownerReferences") for o in found):
                     return True
         return False

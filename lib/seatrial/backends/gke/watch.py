@@ -158,7 +158,9 @@ class ObjectCache:
             if self.kind == "JobSet":
                 found["Job"] = await kube.list("Job", f"jobset.sigs.k8s.io/jobset-name={self.name}")
             # Asked by label alone, a server may decode every object of the kind, for each of our workloads.
-            owners = found[self.kind] = await kube.list(self.kind, ours, **_named(self.name))
+            owners = found[self.kind] = await kube.list(
+                self.kind, ours, fieldSelector=f"metadata.name={self.name}"
+            )
             if owners and self._queued:
                 found["Workload"] = await _in_kueue(kube, owners[0], self.all("Workload"))
         except InfraError:
@@ -173,12 +175,9 @@ class ObjectCache:
         self._next_step()
 
 
-def _named(name: str) -> dict[str, str]:
-    return {"fieldSelector": f"metadata.name={name}"}
-
-
 async def _in_kueue(kube: Kube, owner: Json, known: list[CachedObject]) -> list[Json]:
-    query = _named(known[-1].name) if known else {"resourceVersion": "0"}  # from the server's cache
+    # The first comes from the server's cache.
+    query = {"fieldSelector": f"metadata.name={known[-1].name}"} if known else {"resourceVersion": "0"}
     with ignoring(403, 404):  # it only gives reasons
         return await kube.list("Workload", f"{KUEUE_OWNER}={owner['metadata']['uid']}", **query)
     return []

@@ -7,11 +7,10 @@ from typing import Any
 
 from seatrial.backends.base import Finding, Request, Resource, finding_for
 from seatrial.backends.google import Google
-from seatrial.backends.vms import ssh
 from seatrial.backends.vms.gpu import ExistingVm, Gpus
 from seatrial.backends.vms.monitor import Launcher, Monitor
 from seatrial.backends.vms.provider import NotReady, Provider, Queued
-from seatrial.backends.vms.ssh import LoadSecret, Login
+from seatrial.backends.vms.ssh import LoadSecret, Login, remove_keys, save_keys
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.tpu import Tpus
 from seatrial.spec.errors import BadInput, InfraError
@@ -23,18 +22,21 @@ from seatrial.spec.workload import Workload
 class VmBackend:
     def __init__(self, site: str, target: TpuVms | GpuVms, google: Google, load_secret: LoadSecret) -> None:
         self._target, self._google, self._load_secret = target, google, load_secret
-        self._provider = _provider_for(site, target, google)
-        self._jobs: dict[str, Launcher] = {}
+        kind: type[Provider[Any]] = (
+            Tpus if isinstance(target, TpuVms) else ExistingVm if target.instance else Gpus
+        )
+        self._provider = kind(site, target, google)
+        self._launchers: dict[str, Launcher] = {}
 
     def render(self, workload: Workload) -> list[Request]:
         key = f"{self._target.ssh_user}:ssh-ed25519 (a new key) {workload.name}"
         return [self._provider.render(workload, "" if self._target.os_login_key else key)]
 
     async def provision(self, workload: Workload, secrets: Mapping[str, str]) -> None:
-        await self._job(workload).provision(secrets)
+        await self._launcher(workload).provision(secrets)
 
     def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
-        return Monitor(self._job(workload), cursors).events()
+        return Monitor(self._launcher(workload), cursors).events()
 
     async def interrupt(self, workload: Workload, host: int) -> bool:
         test, fix = workload.test, "run it on a GKE cluster or the local target"
@@ -42,37 +44,41 @@ class VmBackend:
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
         """Neither API can set a time limit on a running VM, so the janitor ends it."""
-        job = self._job(workload)
-        await job.stop()
+        launcher = self._launcher(workload)
+        await launcher.stop()
         try:
-            return await ssh.save(job.login, await self._provider.machines(workload, job.login))
+            return await save_keys(launcher.login, await self._provider.machines(workload, launcher.login))
         except (NotReady, Queued) as error:
             raise InfraError(f"its VMs are not ready: {error}") from None
 
-    def _job(self, workload: Workload) -> Launcher:
-        if workload.name not in self._jobs:
-            self._jobs[workload.name] = Launcher(
-                self._provider, self._target, workload, self._login(workload.name)
-            )
-        return self._jobs[workload.name]
+    def _launcher(self, workload: Workload) -> Launcher:
+        if (name := workload.name) not in self._launchers:
+            self._launchers[name] = Launcher(self._provider, self._target, workload, self._login(name))
+        return self._launchers[name]
 
     def _login(self, name: str) -> Login:
         return Login(self._target, name, self._load_secret)
 
     def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
-        return self._job(workload).last_output(cursors, is_ours=not getattr(self._target, "instance", None))
+        return self._launcher(workload).last_output(
+            cursors, is_ours=not getattr(self._target, "instance", None)
+        )
 
     async def delete(self, name: str) -> None:
         if slug(name, 63) != name:
             return  # no workload has such a name, and as a path it could mean something else
-        if job := self._jobs.pop(name, None):
-            await job.stop()
-        await self._provider.delete(name, job.login if job else self._login(name))
-        ssh.remove(name)
+        if launcher := self._launchers.pop(name, None):
+            await launcher.stop()
+        await self._provider.delete(name, launcher.login if launcher else self._login(name))
+        remove_keys(name)
 
     async def owned(self) -> list[Resource]:
         # One that was refused will ask again, so it keeps its share of the target's capacity.
-        waiting = {name: Resource.of(job.workload) for name, job in self._jobs.items() if job.refusal}
+        waiting = {
+            name: Resource.of(launcher.workload)
+            for name, launcher in self._launchers.items()
+            if launcher.refusal
+        }
         return list((waiting | {each.name: each for each in await self._provider.owned()}).values())
 
     async def release_idle(self, dry_run: bool = False) -> list[str]:
@@ -85,12 +91,6 @@ class VmBackend:
         return findings
 
     async def close(self) -> None:
-        jobs, self._jobs = self._jobs, {}
-        await asyncio.gather(*(job.close() for job in jobs.values()))
+        launchers, self._launchers = self._launchers, {}
+        await asyncio.gather(*(launcher.close() for launcher in launchers.values()))
         await self._google.close()
-
-
-def _provider_for(site: str, target: TpuVms | GpuVms, google: Google) -> Provider[Any]:
-    if isinstance(target, TpuVms):
-        return Tpus(site, target, google)
-    return ExistingVm(site, target, google) if target.instance else Gpus(site, target, google)

@@ -49,10 +49,7 @@ class Compute(Provider[GpuVms]):
     """What new and existing VMs share: edit an instance's metadata, and read its address and host keys."""
 
     api_name, role = "Compute Engine API", "roles/compute.instanceAdmin.v1"
-
-    def __init__(self, site: str, target: GpuVms, google: Google) -> None:
-        zone = f"projects/{target.project}/zones/{target.zone}"
-        super().__init__(site, target, google, "compute.googleapis.com", "compute/v1", zone)
+    host, version, zones = "compute.googleapis.com", "compute/v1", "zones"
 
     def path(self, name: str) -> str:
         return f"{self._zone}/instances/{name}"

@@ -189,17 +189,11 @@ class Api:
         # Asked first, since a full quota or a deadline in the past may be answered before "it exists".
         if await self.find(path):
             return
+        params["requestId"], collection = str(uuid4()), path.rpartition("/")[0]
         try:
-            self._creating[path] = await self.call(
-                "POST",
-                path.rpartition("/")[0],
-                json=body,
-                params=params | {"requestId": str(uuid4())},
-                auth=_RefusalsAreFinal(),
-            )
-        except GoogleError as error:
-            if error.status != 409:
-                raise
+            with ignoring(409):
+                request = self.call("POST", collection, json=body, params=params, auth=_RefusalsAreFinal())
+                self._creating[path] = await request
         except _RateLimit as error:
             raise Refused(str(error)) from error
 
@@ -262,15 +256,17 @@ def _is_done(operation: Json) -> bool:
 
 class Provider(ABC, Generic[VmTarget]):
     api_name: str
+    host: str
+    version: str
+    zones: str  # the API's word for them
     role: str  # that the flow needs
     backoff = Backoff(first=30, longest=300)  # for making a refused request again
 
-    def __init__(
-        self, site: str, target: VmTarget, google: Google, host: str, version: str, zone: str
-    ) -> None:
-        self._site, self._google, self._zone = site, google, zone
+    def __init__(self, site: str, target: VmTarget, google: Google) -> None:
+        self._site, self._google = site, google
         self._target: VmTarget = target
-        self._api = Api(google, host, version, zone)
+        self._zone = f"projects/{target.project}/{self.zones}/{target.zone}"
+        self._api = Api(google, self.host, self.version, self._zone)
 
     @abstractmethod
     def render(self, workload: Workload, key: str) -> Request: ...

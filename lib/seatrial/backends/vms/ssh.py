@@ -174,9 +174,9 @@ def _code() -> bytes:
     return Path(__file__).with_name("remote.sh").read_bytes()
 
 
-async def save(login: Login, machines: Sequence[Machine]) -> list[str]:
+async def save_keys(login: Login, machines: Sequence[Machine]) -> list[str]:
     """Write a workload's key and its VMs' host keys, and return the `ssh` command for each VM."""
-    folder = _folder(login.workload)
+    folder = _key_folder(login.workload)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     key, known_hosts = folder / "key", folder / "known_hosts"
     known_hosts.write_text("".join(f"* {each}\n" for machine in machines for each in machine.host_keys))
@@ -189,10 +189,10 @@ async def save(login: Login, machines: Sequence[Machine]) -> list[str]:
     return [shlex.join(["ssh", *options, f"{login.user}@{machine.address}"]) for machine in machines]
 
 
-def remove(workload: str) -> None:
+def remove_keys(workload: str) -> None:
     with suppress(OSError, RuntimeError):  # few workloads have any, and a flow pod may have no home folder
-        shutil.rmtree(_folder(workload))
+        shutil.rmtree(_key_folder(workload))
 
 
-def _folder(workload: str) -> Path:
+def _key_folder(workload: str) -> Path:
     return storage.state_home() / "ssh" / workload

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from seatrial.backends.base import Finding, Request, Resource
-from seatrial.backends.google import Google, GoogleError
+from seatrial.backends.google import GoogleError
 from seatrial.backends.vms.provider import (
     SITE,
     Json,
@@ -42,11 +42,8 @@ _NODE_ENDED = ("PREEMPTED", "TERMINATED", "DELETING", "STOPPING", "STOPPED", "HI
 
 class Tpus(Provider[TpuVms]):
     api_name, role = "Cloud TPU API", "roles/tpu.admin"
-
-    def __init__(self, site: str, target: TpuVms, google: Google) -> None:
-        zone = f"projects/{target.project}/locations/{target.zone}"
-        # As xlml does. v2 lacks `guaranteed.reserved`.
-        super().__init__(site, target, google, "tpu.googleapis.com", "v2alpha1", zone)
+    # As xlml does. v2 lacks `guaranteed.reserved`.
+    host, version, zones = "tpu.googleapis.com", "v2alpha1", "locations"
 
     def render(self, workload: Workload, key: str) -> Request:
         target, test = self._target, workload.test
