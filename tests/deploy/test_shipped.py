@@ -16,6 +16,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.server.events.schemas.automations import EventTrigger
 from prefect.server.events.schemas.events import ReceivedEvent
 
+from seatrial.deploy.apply import merge
 from seatrial.deploy.project import (
     PREFECT_YAML,
     read_automations,
@@ -123,3 +124,9 @@ def test_the_manuals_command_keeps_a_newline_out_of_the_api_key(tmp_path, end):
         ["bash", "-c", f"{command} --dry-run=client -o json"], cwd=tmp_path, env=env
     )
     assert base64.b64decode(json.loads(made)["data"]["key"]) == b"pnu_key"
+
+
+def test_a_token_in_place_of_a_blocks_name_is_in_no_change():
+    wanted = {"secrets": {"A": "token"}, "gcp_credentials": "token", "targets.new": {"credentials": "token"}}
+    changed = merge(wanted, {}, {}, overwrite=False).changed
+    assert (len(changed), "token" in str(changed)) == (3, False)

@@ -5,6 +5,7 @@ Each kind is read and written as a flat set of fields. What was last written tel
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
@@ -282,9 +283,11 @@ def merge(wanted: Json, live: Json, written: dict[str, str], overwrite: bool) ->
             result.kept.extend(path for path, _, _ in differences)
         else:
             result.fields[name], result.written[name] = new, digest(new)
-            # What someone typed into the UI may be a secret, so it is never shown.
+            # What someone typed into the UI, or in place of a block's name, may be a secret, so it is never shown.
             result.changed.extend(
-                f"{path}: {'(edited)' if edited else _brief(before)} → {_brief(after)}"
+                f"{path}: changed"
+                if name == "secrets" or path.endswith("credentials")
+                else f"{path}: {'(edited)' if edited else _brief(before)} → {_brief(after)}"
                 for path, before, after in differences
             )
     return result
@@ -306,7 +309,7 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]
 
 
 def _brief(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = re.sub(r'(?<="credentials": )"[^"]*"', '"…"', json.dumps(value, ensure_ascii=False))
     return text if len(text) <= 100 else f"{text[:99]}…"
 
 
