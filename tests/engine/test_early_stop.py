@@ -85,7 +85,8 @@ def test_what_would_pass_is_left_alone(prefect, tmp_path, monkeypatch):
         return f": > {file}; until [ $(wc -l < {file}) -ge 3 ]; do echo .; sleep 0.1; done; sleep 1.2"
 
     warm = "echo step 0 loss nan; echo step 1 loss 1; "
-    other = rows('{"loss": NaN, "run_name": "a"}', '{"loss": 1, "unchecked": NaN, "run_name": "b"}')
+    other = rows(*(f'{{"step": {n}, "loss": {loss}, "run_name": "a"}}' for n, loss in enumerate(["NaN", 9])))
+    other += rows('{"step": 0, "loss": 1, "unchecked": NaN, "run_name": "b"}')
     night = run_tests(
         checked("warm-up", warm + seen("warm-up"), skip_first=1),
         checked("where", other + seen("where"), ROWS, where={"run_name": "b"}),

@@ -18,6 +18,8 @@ MISSED_FOR = dt.timedelta(days=7)
 # Returns the version of each Python package of a result's attempt, or nothing if they are not known.
 Packages = Callable[[Result], Mapping[str, str]]
 
+BASELINE_NIGHTS = 40  # the good nights that a metric is compared with
+
 
 def is_red(result: Result) -> bool:
     return not result.passed and result.quarantine is None

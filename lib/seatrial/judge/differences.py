@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from seatrial.history.nights import Packages
-from seatrial.judge.regression import BASELINE_NIGHTS
+from seatrial.history.nights import BASELINE_NIGHTS, Packages
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result
 from seatrial.spec.text import shortened

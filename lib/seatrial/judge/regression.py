@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from seatrial.history.nights import ran_to_the_end
+from seatrial.history.nights import BASELINE_NIGHTS, ran_to_the_end
 from seatrial.judge.checks import with_tally
 from seatrial.spec.base import Listed, positional
 from seatrial.spec.checks import Check, none_picked, result_for, suggest_metric
@@ -26,7 +26,6 @@ from seatrial.spec.sources import Source
 MIN_NIGHTS = 10  # in the baseline, before a night can be called slow
 GROSS_NIGHTS = 3  # in the baseline, before a gross loss fails
 GROSS = 0.55  # a gross loss leaves less than this share of the baseline's speed
-BASELINE_NIGHTS = 40
 GAIN_NIGHTS = 7  # better nights in a row that become the baseline
 TOO_GOOD = 10  # times the baseline's speed, which is more likely a broken measurement than a gain
 # So many nights that are worse than all before, and by this share, fail whatever the noise.
