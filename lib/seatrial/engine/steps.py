@@ -56,7 +56,7 @@ class _LineSearch(StopCondition):
         return await self.in_stored_logs(await asyncio.to_thread(stored_logs, self._output), {})
 
     async def in_whole_logs(self) -> bool:
-        """TimedPattern the logs of a workload that has ended, whose last lines may have no end."""
+        """Search the logs of a workload that has ended, whose last lines may have no end."""
         return await self.without_events() or await asyncio.to_thread(
             any, (self._search(log, [b"\n"]) for log in list(self._lines))
         )
