@@ -112,7 +112,9 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         # Only the same test, on the same inputs, can be flaky. A copy that steps made may differ every time.
         now = run.results.of_attempt(workload.model_copy(update={"test": last.workload.test}), "passed", "")
         unchanged = written.has_definition_of(last.test) and workload.needs == last.workload.needs
-        if unchanged and (not result or is_unchanged(result, now)):
+        if unchanged and (
+            not result or is_unchanged(result, now.model_copy(update={"inputs": result.inputs}))
+        ):
             entry.has_failed = last.has_failed or bool(result and blames_the_test(result))
         entry.earlier_outputs = [*last.earlier_outputs, last.workload.output]
         ran = result.duration.total_seconds() if result and result.duration else 0
