@@ -2,8 +2,10 @@
 
 import asyncio
 import datetime as dt
+import multiprocessing
 import sqlite3
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from seatrial.report.build import write_report
 from seatrial.spec.errors import BadInput
 from seatrial.spec.starts import RunStart
 from tests.cli.conftest import seatrial  # noqa: F401
-from tests.engine.running import night_of, suite_of
+from tests.engine.running import night_of, run_tests, suite_of
 from tests.report.pages import nights, shown_on
 
 SITE = Site(name="embedded")
@@ -148,6 +150,17 @@ async def test_an_exit_in_a_task_of_steps_fails_only_that_test(prefect):
     )
     assert night.verdicts == {"exits": "failed", "b": "passed"}
     assert "SystemExit" in night.results["exits"].headline
+
+
+def uses_a_pool(evidence):
+    for _ in range(10):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.apply_async(time.sleep, [60])  # so that a worker is there to be terminated
+            assert pool.apply(abs, [-1]) == 1
+
+
+def test_a_check_may_use_a_pool_of_processes(prefect):
+    assert run_tests(Test(name="pool", run="true", checks=[uses_a_pool])).verdicts == {"pool": "passed"}
 
 
 async def waits_with_a_slow_pattern(test):

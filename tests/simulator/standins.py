@@ -17,7 +17,7 @@ from seatrial import storage
 from seatrial.backends.base import Resource
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
-from tests.simulator.model import Attempt
+from tests.simulator.ledger import Attempt
 from tests.simulator.processes import call
 
 unreachable = partial(InfraError, cause="network", retry=True)
@@ -28,11 +28,11 @@ enclosing = ContextVar("flows", default=())
 class Files:
     """The functions of `seatrial.storage`."""
 
-    def __init__(self, now):
-        self.files, self._now = {}, now
+    def __init__(self, now, on_write):
+        self.files, self._now, self._on_write = {}, now, on_write
 
     def write(self, url, data, durable=False):
-        call(lambda: self.files.update({url: (data, self._now())}), OSError)
+        call(lambda: self.files.update({url: (data, self._now())}) or self._on_write(url, data), OSError)
 
     def append(self, url, data):
         self.write(url, self.files.get(url, [b""])[0] + data)

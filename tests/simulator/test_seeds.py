@@ -17,6 +17,10 @@ def test_a_hundred_seeds_keep_the_promises():
     assert not "\n".join(map(str, failures(range(1, 101))))
 
 
+def test_two_runs_that_take_a_dead_runs_lock_keep_to_the_capacity():
+    assert not list(failures([701]))
+
+
 def sites(patch):
     """A site reads the results of all."""
     patch(History, "of_site", lambda self, *_: self)

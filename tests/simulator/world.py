@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime as dt
+import json
 import logging
 import random
 import sys
@@ -34,6 +35,7 @@ from seatrial.records.leases import Leases
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from tests.simulator import model
+from tests.simulator.ledger import Run
 from tests.simulator.processes import Killed, Loop, Process, call, current
 from tests.simulator.standins import Files, Prefect, Provider, enclosing, unreachable
 
@@ -64,7 +66,7 @@ class World:
     def __init__(self, seed, folder):
         self.seed, self.loop, self.model = seed, Loop(), model.Model(CAPACITY)
         self.now, self.jobs, self.processes = self.loop.now, {}, []
-        self.files, self.prefect, self._drawn = Files(self.now), Prefect(self.now), Counter()
+        self.files, self.prefect, self._drawn = Files(self.now, self._written), Prefect(self.now), Counter()
         (history := Path(folder, "history.db")).unlink(missing_ok=True)
         for lease in Path(folder).glob("seatrial/leases/*"):
             lease.unlink()
@@ -145,7 +147,7 @@ class World:
         needed = {need for _, _, needs in tests.values() for need in needs} if options["reuse"] else set()
         selected = None if options["failed"] else {only} if only else tests.keys() - needed
         flow_run, now = self.prefect.create(deployed=deployed), self.now()
-        run = model.Run(str(flow_run.id), site, now.date(), series, deployed, now, tests, selected, only)
+        run = Run(str(flow_run.id), site, now.date(), series, deployed, now, tests, selected, only)
         self.model.started(run, now)
         run.is_disturbed = any(each.run.site == site for each in self._alive()) or bool(self.jobs)
         run.flow_run, run.parameters, run.options = flow_run, parameters, options
@@ -277,16 +279,22 @@ class World:
             return exit_status(results_of(plan, state, ended)) == 0
         return False
 
-    def record(self, real, store, result, retried=False, again=False):
+    def _written(self, url, data):
+        if "/unrecorded/" in url:  # every reader counts it as a row of the history
+            self._add_row(seatrial.Result.model_validate(json.loads(data)["result"]), again=True)
+
+    def _add_row(self, result, again):
         """The model gets the rows of a store that only appends, as BigQuery does."""
         run, key = self.model.runs[result.run_id], (result.attempts, result.revision)
+        run.date = result.date
+        rows = [(r.run, r.test, r.key, r.verdict) for r in self.model.rows] if again else []
+        if (run, result.id, key, result.verdict) not in rows:
+            self.model.recorded(run, result.id, key, result.verdict, result.flaky, self.now())
 
+    def record(self, real, store, result, retried=False, again=False):
         def record():
-            run.date = result.date
             real(store, result, retried=retried, again=again)
-            rows = [(r.run, r.test, r.key, r.verdict) for r in self.model.rows] if again else []
-            if (run, result.id, key, result.verdict) not in rows:
-                self.model.recorded(run, result.id, key, result.verdict, result.flaky, self.now())
+            self._add_row(result, again)
 
         call(record, unreachable)
 

@@ -88,7 +88,8 @@ class CapacityQueue:
                 reason = f"cannot count what is taken: {error}"
             if reason:
                 progress.queued(f"target {test.target!r}: {reason}")
-                self._live.set_ticket(test.id, ticket)
+            # Also with room: two runs that find a dead holder's lock may both take it.
+            self._live.set_ticket(test.id, ticket)
             return not reason
 
         own_queue = self._locks[asyncio.get_running_loop(), test.target]

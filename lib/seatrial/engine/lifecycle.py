@@ -30,7 +30,7 @@ from seatrial.report import notify
 from seatrial.site.block import load_site
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.names import distinct_slug
+from seatrial.spec.names import distinct_slug, file_name
 from seatrial.spec.result import Result
 from seatrial.spec.starts import RunStart
 from seatrial.spec.test import Test
@@ -163,6 +163,8 @@ async def _start(run: Run, tests: Sequence[Test], secrets: Mapping[str, str]) ->
 
     await run.warnings.warn_on_error(run.labels.suite, "read the quarantine", read_quarantines())
     await add_tests(run, tests, secrets)
+    if run.record.resumed:
+        await run.warnings.warn_on_error(run.labels.suite, "list its attempts", _take_over_others(run))
     if run.record.resumed and await _resume(run) > restarts.MAX_RESTARTS:
         lost = f"the flow's process was lost {restarts.MAX_RESTARTS + 1} times"
         error = InfraError(f"Gave up, since {lost}. Find out why, then Retry.", "node_lost")
@@ -173,6 +175,14 @@ async def _start(run: Run, tests: Sequence[Test], secrets: Mapping[str, str]) ->
         raise error
 
     await asyncio.to_thread(run.live.start, run.cancel_test)
+
+
+async def _take_over_others(run: Run) -> None:
+    """Take over the workloads of tests that the run may never come to again, so that its end deletes them."""
+    names = (await asyncio.to_thread(run.record.entries.files)).keys() - set(map(file_name, run.tests))
+    for name in names:
+        if (entry := await asyncio.to_thread(run.record.entries.get, name)) and not entry.result:
+            run.workloads.live[entry.workload.name] = entry.workload
 
 
 async def _resume(run: Run) -> int:

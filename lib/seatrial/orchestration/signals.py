@@ -1,6 +1,7 @@
 """Handle SIGTERM, which Prefect raises in whatever line is running, where it can be lost or become another error."""
 
 import asyncio
+import os
 import signal
 import socket
 import threading
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 _tasks: list[asyncio.Task[Any]] = []
 _listening = ExitStack()
+_masks = threading.local()  # each thread's blocked signals, while it forks
 
 
 def cancel_behind(error: BaseException | None) -> BaseException | None:
@@ -63,6 +65,25 @@ def _listen() -> Iterator[None]:
         finally:
             signal.set_wakeup_fd(other)
             loop.remove_reader(reader)
+
+
+def _before_fork() -> None:
+    _masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before)
+
+
+def _in_child() -> None:
+    """Keep a forked child's SIGTERM to itself. `multiprocessing.Pool` ends its workers with one."""
+    if _tasks:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 def _on_signal(reader: socket.socket) -> None:
