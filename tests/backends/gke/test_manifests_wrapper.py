@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from datetime import timedelta
 
 import pytest
 from hypothesis import example, given, settings
@@ -128,6 +129,13 @@ def test_a_plain_jobs_hosts_are_counted_too(run):
 @pytest.mark.parametrize("scripts", [{"run": "exit 3"}, {"setup": "exit 3"}])
 def test_the_legacy_daemon_is_told_to_end(run, tmp_path, scripts):
     assert run(workload(**LEGACY, **scripts)) == ("", 3)
+    assert (tmp_path / "workload_terminated").exists()
+
+
+def test_the_legacy_daemon_ends_too_when_a_kept_workload_starts_again(run, tmp_path):
+    # Here every variable that the cluster would look up has a value, as SEATRIAL_KEPT has once it is kept.
+    made = workload(**LEGACY, run="echo again").model_copy(update={"keep": timedelta(hours=1)})
+    assert run(made) == ("seatrial: it was kept, so it does not run again\n", 1)
     assert (tmp_path / "workload_terminated").exists()
 
 

@@ -246,7 +246,7 @@ def own_container(
         ours["SEATRIAL_KEPT"] = {
             "configMapKeyRef": {"name": shape.kept_marker, "key": "kept", "optional": True}
         }
-        prelude = f"{_STAY_ENDED}\n{prelude}"
+        prelude += f"\n{_STAY_ENDED}"  # after the trap that ends a legacy daemon
     if workload.keep and shape.options.max_restarts:
         ours["SEATRIAL_RESTARTS"] = annotation(labels.RESTART_ATTEMPT)
     secrets = {name: {"secretKeyRef": {"name": workload.name, "key": name}} for name in test.secrets}
