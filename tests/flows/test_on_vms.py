@@ -126,6 +126,7 @@ def test_without_its_paths_llama2_takes_no_tpu_and_the_others_pass(run_suite, vm
     assert worker.name.startswith("pt-2-7-ci-func")
 
 
+@pytest.mark.slow
 def test_xlmls_configs_print_what_they_print_under_xlml(shared, site, cluster, registry):
     def config(name, target, **overrides):
         return Test.from_xlml(

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ import pytest
 from blocks import dev, files, maxtext, prod
 from seatrial.deploy.doctor import grants_script
 from seatrial.flows.discover import find_suites
-from seatrial.plan.build import make_plan
+from seatrial.plan.build import _workdir_problems, make_plan
+from seatrial.spec.workload import Workdir
 from tests.cli.conftest import WATCHER
 from tests.cli.helpers import finish, start
 from tests.flows.facts import PYTORCH, ROOT, read_suites
@@ -176,3 +178,10 @@ def test_the_grants_change_no_project_that_only_publishes_an_image(plans):
     assert not any("artifactregistry" in line for line in first)
     assert ours.startswith("gcloud projects add-iam-policy-binding tpu-prod-env-multipod ")
     assert public.startswith("# gcloud projects add-iam-policy-binding tpu-pytorch-releases ")
+
+
+@pytest.mark.parametrize(("mib", "problems"), [(6, 0), (7, 1)])
+def test_a_runs_workdirs_take_at_most_200_mib_of_a_cluster(plans, mib, problems):
+    plan = plans["maxtext_gpu_end_to_end"]  # of 30 tests
+    options = replace(plan.options, workdir=Workdir(archive="any", size=mib << 20, digest="any"))
+    assert len(_workdir_problems(replace(plan, options=options))) == problems

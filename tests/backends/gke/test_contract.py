@@ -1,9 +1,13 @@
+import pytest
+
 from tests.backends.contract import BackendContract, InterruptContract, RestartContract
 from tests.backends.gke.on_cluster import IMAGE, OnCluster
 
 
 class TestJobSet(OnCluster, BackendContract, RestartContract):
-    pass
+    @pytest.mark.slow
+    async def test_a_quiet_leftover_is_named_and_runs_out_no_clock(self, run, sleepers, real_ticks):
+        await super().test_a_quiet_leftover_is_named_and_runs_out_no_clock(run, sleepers, real_ticks)
 
 
 class TestPlainJob(OnCluster):

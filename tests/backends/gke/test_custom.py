@@ -116,6 +116,7 @@ def test_a_target_without_them_is_stored_as_before():
 
 
 class TestOnCluster(OnCluster):
+    @pytest.mark.slow
     async def test_each_workload_has_its_own_objects_which_go_with_it(self, cluster, backend, start):
         made = {
             text: await start(

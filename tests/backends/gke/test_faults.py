@@ -292,6 +292,7 @@ class TestFaults(OnCluster):
         assert printed(events) == (GAP + rest.encode() if rest else b"")
         assert verdict(workload, events) == ("error", "network", False) and "rotated" in events[-1].message
 
+    @pytest.mark.slow
     async def test_a_log_that_cannot_be_read_says_so(self, cluster, run, monkeypatch):
         monkeypatch.setattr(logs, "NEEDED_SECONDS", 1)
         cluster.proxy.answer(500, "No agent available", path="/log", times=None)

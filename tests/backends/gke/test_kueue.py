@@ -86,6 +86,7 @@ class TestKueue(OnCluster):
         assert verdict(workload, events) == ("error", "config", False)
         assert words in events[-1].message
 
+    @pytest.mark.slow
     async def test_a_host_that_ends_early_does_not_get_the_other_in_its_pod_evicted(
         self, cluster, backend, start
     ):

@@ -8,6 +8,10 @@ from tests.backends.vms.on_vms import OnAnExistingVm, OnGpus, OnTpus
 
 
 class TestTpuVms(OnTpus, BackendContract):
+    @pytest.mark.slow
+    async def test_a_quiet_leftover_is_named_and_runs_out_no_clock(self, run, sleepers, real_ticks):
+        await super().test_a_quiet_leftover_is_named_and_runs_out_no_clock(run, sleepers, real_ticks)
+
     async def test_interrupt_is_refused(self, backend, describe):
         with pytest.raises(BadInput, match="cannot be interrupted on the VMs"):
             await backend.interrupt(describe("true"), 0)

@@ -55,8 +55,8 @@ class GkeCluster(Target):
     node_pool: NodePool | None = None
     options: GkeOptions = GkeOptions()
 
-    # Each test's workdir is stored in the cluster's own database, which holds a few gigabytes.
-    workdir_limit: ClassVar[int | None] = 500 << 20
+    # Each test's workdir is stored in ConfigMaps, of which GKE allows 800 MB in a whole cluster.
+    workdir_limit: ClassVar[int | None] = 200 << 20
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
