@@ -41,4 +41,4 @@ def test_a_million_lines(tmp_path, capsys, name):
     with capsys.disabled():
         print(f"\nA million of {name}: {ours:.1f} s of CPU, {ours / peer:.1f} times a bare loop")
     assert loss.values.tolist() == expected
-    assert ours < 10 * peer
+    assert ours < 5 * peer

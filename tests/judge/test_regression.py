@@ -200,6 +200,11 @@ def test_a_metric_with_two_levels_fails_only_below_the_slower(usual):
     assert find_regressions([*steady, *[70] * 5], better="higher")[-1:] == [44]
 
 
+def test_a_second_level_is_learnt_from_nights_that_were_only_suspect():
+    earlier = [100] * 12 + [83, 100, 100, 100, 100, 100] * 5
+    assert find_regressions([*earlier, *[83, 100] * 4, 100, 100], better="higher") == []
+
+
 @pytest.mark.parametrize(
     ("value", "state"), [(96, "passed"), (91, "suspect"), (89, "failed"), (60, "failed")]
 )

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seatrial import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard, Threshold
+from seatrial import Csv, Json, JsonLines, JUnit, LogPattern, TensorBoard, Test, Threshold
 from seatrial.metrics import json_files
 from seatrial.spec.series import measure
 from tests.metrics.event_files import event
@@ -172,11 +172,84 @@ def test_one_bad_case_is_never_passed(read, cases, bad):
             lines([{"model": "a", "step": 1, "tps": 900}, {"model": "b"}]),
             "tps{model=b} is null",
         ),
+        (Csv("*"), ",tps\nllama,10\ngemma,900", "tps{index=llama} is 10 "),
+        (Csv("*"), "model,epoch,tps\nb,3,\na,3,900", "tps{model=b} is null"),
+        (Csv("*", by=["rank"]), "step,rank,tps\n1,1,\n1,0,900", "tps{rank=1} is null"),
+        (Csv("*"), "name,step,tps,acc\ntest,1,,0.5\ntrain,1,900,", None),
+        (Csv("*"), "split,step,tps,loss\nval,1,,2\ntrain,1,900,2", None),
+        (Json("*"), '[{"size": 1, "tps": 900}, {"size": 2, "error": "OOM"}]', "tps{error=OOM} is null"),
+        (Json("*"), '[{"model": "a", "tps": 900}, null]', "tps is null"),
+        (Json("*"), '{"a": [{"tps": 900}], "b": [{"tps": "OOM"}]}', "tps{list=b} is null"),
+        (Json("*"), '{"tps": "per chip", "a": [{"tps": 900}]}', None),
     ],
 )
 def test_rows_are_named_or_are_a_curve(read, source, text, message):
     [result] = judge([FAST], [read(source, text)])
     assert result.passed if message is None else result.message.startswith(message), result.message
+
+
+@pytest.mark.parametrize(
+    ("source", "other", "passed", "words"),
+    [
+        (Json("*"), '{"size": 8, "error": "OOM"}', False, "b has no tps, as other files do"),
+        (Json("*"), '{"tps": "OOM", "seconds": 3}', False, "b has no tps"),
+        (JsonLines("*"), "", False, "b has no tps"),
+        (Csv("*"), "step,tps,seconds\n1,,3", False, "b has no tps"),
+        (Json("*"), '{"size": 8, "accuracy": 0.5}', True, "at least 100 (not in b)"),
+        (Json("*", required=False), "{}", True, "(not in b)"),
+    ],
+)
+def test_a_file_that_lacks_the_metric_fails_or_is_named(tmp_path, source, other, passed, words):
+    (tmp_path / "a").write_text((table if source.kind == "csv" else lines)([{"size": 1, "tps": 900}]))
+    (tmp_path / "b").write_text(other)
+    [result] = judge([FAST], [read_source(source, output=f"{tmp_path}/")])
+    assert (result.passed, words in result.message) == (passed, True), result.message
+
+
+@pytest.mark.parametrize(
+    ("losses", "passed"), [([1, None, None], False), ([1, 1, None], True), ([None, 1, None, None], True)]
+)
+def test_a_loss_that_stops_fails_with_no_check(read, losses, passed):
+    assert passes(read(JsonLines("*"), lines({"loss": loss} for loss in losses))) == passed
+
+
+@pytest.mark.parametrize(
+    "case", ['<testcase name="b" status="ERROR"/>', '<testcase time="0"><system-out/></testcase>']
+)
+def test_a_case_that_only_hints_at_its_failure(read, case):
+    assert not passes(read(JUnit("*"), f'<testsuite><testcase name="a"/>{case}</testsuite>'))
+
+
+def test_a_case_that_only_says_that_it_was_skipped(read):
+    assert not passes(read(JUnit("*"), '<testsuite><testcase name="a" result="skipped"/></testsuite>'))
+
+
+def test_a_tensor_after_a_label_nearly_fits(read):
+    source = LogPattern(r"tps (?P<tps>\d+\.\d+)", path="*")
+    assert not passes(read(source, "tps 900.5\ntps tensor(nan)\n"), FAST)
+
+
+@pytest.mark.parametrize(
+    ("regex", "text", "values"),
+    [
+        (r"tps (?P<tps>\d+)", "the tps\n7\ntps 1\n", [1]),
+        (r"^(?P<tps>\d+)$", "1\n\n2\na 3\n", [1, 2]),
+        (r"\Atps (?P<tps>\d+)", "tps 1\ntps 2\n", [1, 2]),
+        (r"tps (?P<tps>\d)(?!\s)", "tps 1\ntps 2\n", [1, 2]),
+        (r"tps (?P<tps>\d+)", "tps 1\nword\ntps 2\n", [1, 2]),
+    ],
+)
+def test_no_line_bears_on_another(read, regex, text, values):
+    assert [s.values.tolist() for s in read(LogPattern(regex, path="*"), text).series] == [values]
+
+
+def test_no_check_can_change_the_readings_of_another(read):
+    def meddle(evidence):
+        evidence.readings[0].series[0].values[:] = 900
+        return True
+
+    checks = Test(name="a", run="true", metrics=[Csv("*")], checks=[meddle, FAST]).checks
+    assert [result.passed for result in judge(checks, [read(Csv("*"), "tps\n10")])] == [True, False]
 
 
 def test_a_row_without_its_nested_values_is_named(read):

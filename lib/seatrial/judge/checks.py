@@ -20,7 +20,7 @@ import regex
 from pydantic import Field, FiniteFloat, model_validator
 
 from seatrial.judge.verdict import format_duration
-from seatrial.spec.base import Regex, positional
+from seatrial.spec.base import Regex, given
 from seatrial.spec.checks import BaseCheck, Check, result_for
 from seatrial.spec.errors import InfraError
 from seatrial.spec.functions import Function, unwrapped
@@ -37,8 +37,8 @@ T = TypeVar("T")
 
 
 def judge(check: BaseCheck, evidence: Evidence) -> CheckResult:
-    """Apply a check to evidence of its own. Where a log can be read in two ways, it must hold for both."""
-    result = check.earned(replace(evidence))
+    """Apply a check. Where a log can be read in two ways, it must hold for both."""
+    result = check.earned(evidence)
     if not (doubt := next((reading.doubt for reading in evidence.readings if reading.doubt), None)):
         return result
     readings = [replace(r, series=r.otherwise) if r.otherwise else r for r in evidence.readings]
@@ -59,7 +59,7 @@ def unasked_failures(results: Sequence[CheckResult], readings: Sequence[Reading]
 def _divergences(reading: Reading) -> Iterator[CheckResult]:
     """Yield a failure for each recorded loss or gradient norm that ends as NaN or infinity, and stays so."""
     watched = [s for s in reading.series if _WATCHED.search(s.metric) and reading.source.records(s.metric)]
-    watched = [series for series in map(Series.without_nulls, watched) if len(series.values)]
+    watched = [series for series in map(_without_gaps, watched) if len(series.values)]
     losses = [series for series in watched if "loss" in series.metric.lower()]
     # Hugging Face's Trainer logs a NaN loss as 0.
     zero_at = {loss.steps[-1] for loss in losses if loss.values[-1] == 0 and loss.values.any()}
@@ -69,6 +69,16 @@ def _divergences(reading: Reading) -> Iterator[CheckResult]:
         if len(series.values) - first > (0 if is_sure else MAX_OVERFLOWS):
             message = f"{series.describe(first)}, and is never finite{' again' if first else ''}"
             yield result_for(series.metric, False, message, float(series.values[first]))
+
+
+def _without_gaps(series: Series) -> Series:
+    """Drop a series' nulls, unless it had none and ends in several, as pandas and JavaScript write NaN."""
+    filled = series.without_nulls()
+    count = len(filled.values)
+    has_stopped = 0 < count < len(series.values) - 1 and not len(
+        series.without_first(count).without_nulls().values
+    )
+    return series if has_stopped else filled
 
 
 def with_tally(worst: CheckResult, results: Sequence[CheckResult]) -> str:
@@ -93,8 +103,10 @@ class Threshold(Check):
     min_step: int | None = Field(default=None, ge=0)  # the series must have reached this step
 
     is_bounded = True
-    __init__ = positional("metric")
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "at_most": 0}
+
+    def __init__(self, metric: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(metric=metric) | fields)
 
     @property
     def limits(self) -> dict[str, float]:
@@ -186,7 +198,9 @@ class LogContains(BaseCheck):
 
     _placeholders: ClassVar[dict[str, Any]] = {"regex": "."}
     is_bounded = True
-    __init__ = positional("regex")
+
+    def __init__(self, regex: str | re.Pattern[str] | None = None, **fields: Any) -> None:
+        super().__init__(**given(regex=regex) | fields)
 
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:

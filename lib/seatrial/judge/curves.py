@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, FiniteFloat, field_validator, model_validator
 
-from seatrial.spec.base import positional
+from seatrial.spec.base import given
 from seatrial.spec.checks import Check, result_for
 from seatrial.spec.result import CheckResult
 from seatrial.spec.series import Evidence, Series, shown
@@ -70,7 +70,9 @@ class Golden(_Comparison):
     ]
 
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "path": "?"}
-    __init__ = positional("metric", "path")
+
+    def __init__(self, metric: str | None = None, path: str | PurePath | None = None, **fields: Any) -> None:
+        super().__init__(**given(metric=metric, path=path) | fields)
 
     @field_validator("path")
     @classmethod
@@ -91,7 +93,9 @@ class SameAs(_Comparison):
     test: Annotated[str, BeforeValidator(lambda test: getattr(test, "id", test))]
 
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "test": "?"}
-    __init__ = positional("test", "metric")
+
+    def __init__(self, test: object = None, metric: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(test=test, metric=metric) | fields)
 
     @property
     def other_test(self) -> str:

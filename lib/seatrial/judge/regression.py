@@ -16,7 +16,7 @@ from pydantic import Field, field_validator
 
 from seatrial.history.nights import BASELINE_NIGHTS, ran_to_the_end
 from seatrial.judge.checks import with_tally
-from seatrial.spec.base import Listed, positional
+from seatrial.spec.base import Listed, given
 from seatrial.spec.checks import Check, none_picked, result_for, suggest_metric
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import CheckResult, Measurement, Result
@@ -56,8 +56,10 @@ class NoRegression(Check):
     where: dict[str, str] = Field(default_factory=dict)  # only series with these dimensions
 
     is_bounded = uses_history = True
-    __init__ = positional("metric")
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "better": "higher"}
+
+    def __init__(self, metric: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(metric=metric) | fields)
 
     @property
     def of_nights(self) -> tuple[int, int]:
@@ -101,6 +103,8 @@ class Baseline:
         self._last: deque[tuple[float, bool]] = deque(maxlen=max(SHIFT_NIGHTS, check.nights) - 1)
         self._has_shifted = False
         self._spell: list[bool] = []  # whether each was, for the last nights in a row past the limit
+        # Night by night, the value of one that was suspect and led to no failure, or else None.
+        self._let_off: deque[float | None] = deque(maxlen=BASELINE_NIGHTS + check.of_nights[1])
 
     def judge(self, value: float, trial: bool = False) -> Judgement:
         count = min(sum(map(len, self._levels)), BASELINE_NIGHTS)
@@ -158,6 +162,8 @@ class Baseline:
         good = good[: max(0, len(good) - sum(self._spell))]
         if all(each < limit for each in good[:4]):  # a level that a gain left behind
             good = list(dropwhile(lambda each: each < limit, good))
+        # Not the latest, which may be the start of a regression that comes and goes.
+        good += [each for each in list(self._let_off)[: -self._check.of_nights[1]] if each is not None]
         near = sum(each < limit and abs(each - value) <= 0.6 * margin for each in good)
         chance = ((near + 1) / (len(good) + 1)) ** (len(self._spell) + 1)
         return near > SECOND_SHARE * len(good) and chance > CHANCE
@@ -175,6 +181,9 @@ class Baseline:
         # A slow spell has lucky nights just inside the limit, which would widen the noise until it passed.
         is_lucky = self._recent.count("failed") > len(self._recent) / 2 and gain < -margin / 2
         self._recent.append(judged.state)
+        if judged.state == "failed":
+            self._let_off.clear()
+        self._let_off.append(signed if trusted and judged.state == "suspect" else None)
         is_good = trusted and judged.state in ("passed", "not_judged") and not (is_lucky or self._has_shifted)
         self._last.extend([(signed, is_good)] * math.isfinite(value))
         self._spell = [*self._spell, is_good][-BASELINE_NIGHTS:] if gain < -margin else []

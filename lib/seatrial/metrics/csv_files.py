@@ -46,6 +46,7 @@ class CsvParser(Parser):
                 if row or (not has_step and numeric.keys() >= set(filter(None, file.header))):
                     rows.add(dict.fromkeys(nulls if final else ()) | row)
             self.table, self.skipped = rows.finish(not final), rows.skipped
+            self.columns = file.header
         except (Malformed, csv.Error) as error:
             why = str(error) if url in str(error) else f"{url}, line {file.line}: {error}"
             raise Malformed(why) from None
@@ -127,7 +128,7 @@ class _CsvFile:
             # pandas leaves the first column, its index, without a name.
             if row.pop("", None) and any(c for n, c in zip(header[1:], cells[1:], strict=False) if not n):
                 raise Malformed("a column with values has no name; the header must be the first row")
-            yield row
+            yield {"index": cells[0]} | row if not header[0] and cells[0] and _is_text(cells[0]) else row
 
     def _lines(self) -> Iterator[str]:
         splitter = NumberedLines(self._url)

@@ -109,6 +109,7 @@ class Parser:
     """Reads what one writer wrote. A format that is streamed has `feed`, and any other its own `read`."""
 
     chunk_bytes = TEXT_BYTES
+    columns: Collection[str] = ()  # that a table's header names, filled or not
 
     def __init__(self) -> None:
         self.table = PointTable()
@@ -128,6 +129,11 @@ class Parser:
     def finish(self, growing: bool = False) -> PointTable:
         """Return the values so far."""
         return self.table
+
+    def row_keys(self) -> dict[str, bool]:
+        """Return the keys of its rows, and whether each is a metric."""
+        metrics = {metric: metric not in self.skipped for metric, _ in self.table}
+        return metrics | dict.fromkeys({*self.columns, *self.skipped} - metrics.keys(), False)
 
 
 class Tail:

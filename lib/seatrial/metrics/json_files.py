@@ -146,8 +146,17 @@ class JsonParser(Parser):
         except (RecursionError, ValueError):
             raise Malformed(f"{url}: {_TOO_DEEP}") from None
         require_keys(self._step, self._by, url, self._lists.values())
+        metrics = {metric for table in tables.values() for metric, _ in table}
+        for path, rows in list(self._lists.items())[1:]:  # text, where another list has numbers
+            for metric in metrics & rows.skipped.keys():
+                tables[path].add(metric, 0, NULL)
         self.table = merge(tables, "list")
-        self.skipped = {name: why for rows in self._lists.values() for name, why in rows.skipped.items()}
+        self.skipped = {
+            name: why
+            for rows in self._lists.values()
+            for name, why in rows.skipped.items()
+            if name not in metrics
+        }
 
     def _add_root(self, fields: dict[str, Any]) -> None:
         """Add the document's own row, and its lists of numbers. Those of one length share a list of steps."""
@@ -185,6 +194,7 @@ class JsonParser(Parser):
         inner, rows = key if path == "." else f"{path}/{key}", None
         numbers = array("d")
         others: list[Any] = []
+        nulls = 0
         for _ in self._items("]"):
             if self._next() == "{":
                 if not (rows := self._lists.get(inner)):
@@ -196,11 +206,14 @@ class JsonParser(Parser):
                     rows.add(_flatten(fields))
                 continue
             item = self._value(path, key)
+            nulls += item is None
             if path == "." and (number := NULL if item is None else to_number(item)) is not None:
                 numbers.append(number)
             elif item is not None and len(others) < 100:  # enough for a dimension
                 others.append([] if isinstance(item, array) or item is ... else item)
         if rows and not others and all(map(is_null, numbers)):
+            for _ in range(nulls):  # among named rows, each is one that has no values
+                rows.add({})
             return ...
         if rows:  # beside other values, its rows would be only a part of it
             self._lists = {

@@ -77,9 +77,9 @@ def _failure(element: Element) -> tuple[str, str] | None:
     if element.tag != "testcase":
         stated = (key for key in ("failures", "errors") if int(element.get(key) or 0))
         return next((("failure", f'it says {key}="{element.get(key)}"') for key in stated), None)
-    if not element.get("name") and not len(element):  # as `pytest.exit` leaves
+    if not element.get("name") and element.find("skipped") is None:  # as `pytest.exit` leaves
         return "error", "the run ended in the middle of it"
-    return ("failure", "") if element.get("status") in ("fail", "failed") else None
+    return ("failure", "") if _says(element, "fail", "failed", "error") else None
 
 
 def _skip_reason(case: Element) -> str | None:
@@ -88,7 +88,11 @@ def _skip_reason(case: Element) -> str | None:
         has_run = skip.get("type") == "pytest.xfail" and "[NOTRUN]" not in _message(skip)
         return None if has_run else _message(skip)
     # absltest, GoogleTest and CTest say so only in an attribute.
-    return "" if case.get("status") in ("notrun", "disabled") else None
+    return "" if _says(case, "notrun", "disabled", "skipped", "suppressed") else None
+
+
+def _says(case: Element, *words: str) -> bool:
+    return any(case.get(key, "").lower() in words for key in ("status", "result"))
 
 
 def _seconds(text: str) -> float:

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from itertools import chain
 from operator import itemgetter
 
 import numpy as np
@@ -30,7 +29,7 @@ _NOT_IN_NUMBER = re.compile(r"[^-\d.]")
 _JOINS_BEFORE = re.compile(rf"[-+.\deE]|{GROUPING}")
 _JOINS_AFTER = re.compile(rf"\d|(?:\.|{GROUPING})\d|\.[eE]|[eE][-+\d]")
 _MAGNITUDE = re.compile(r"[kKM](?![A-Za-z])")
-_PREFIX = re.compile(r"[A-Za-z][\w/.-]*$")
+_PREFIX = re.compile(r"[A-Za-z][\w/.-]*\Z")
 _IN_PREFIX = re.compile(r"[\w/.-]")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HARD_SPACE = re.compile(r"(?<!\d)[\u00a0\u202f]|[\u00a0\u202f](?!\d)")  # between digits, it groups them
@@ -42,7 +41,7 @@ class LogParser(Parser):
 
     def __init__(self, regex: str) -> None:
         super().__init__()
-        self._pattern, self._names = TimedPattern(widen(regex)), list(re.compile(regex).groupindex)
+        self._pattern, self._names = TimedPattern(widen(regex), regex), list(re.compile(regex).groupindex)
         self._sure = TimedPattern(without_doubt(widen(regex)))
         self.doubts, self.doubtful_line = 0, ""  # how many lines nearly fit, and the last of them
         self._otherwise: PointTable | None = None  # the table with those lines, once there are any
@@ -121,7 +120,7 @@ class LogParser(Parser):
 
     def _add_at_once(self, lines: list[str]) -> bool:
         """Add many lines column by column, which is faster. Return False if they need `_add_each`."""
-        matches = list(chain.from_iterable(map(self._pattern.matches, filter(None, lines))))
+        matches = self._pattern.matches_in_all(list(filter(None, lines)))
         if DOUBT in self._pattern.pattern.groupindex and any(match[DOUBT] is not None for match in matches):
             return False
         by_prefix: dict[Dimensions, list[Match]] = {(): matches} if matches else {}

@@ -111,7 +111,7 @@ def _other_spellings(before: str, own: str, after: str, is_metric: bool) -> str:
         return "|".join(forms)  # it picks some steps, or one rank
     # Its own form, with a sign, grouped thousands or an exponent, is in no doubt.
     has_own = rf"(?=[-+]?(?:\d+{GROUPING})*(?:{own}))"
-    doubtful = [_NUMBER, _NO_VALUE]
+    doubtful = [_NUMBER, _NO_VALUE, r"\b(?i:tensor|array)\(\S+"]
     if _ENDS_IN_WILDCARD.search(label):  # there, a number's form is what picks it from among the others
         forms += [rf"[-+]?{DIGITS}[eE][-+]?\d+", rf"{has_own}(?<![\w-])[-+]{DIGITS}"]
     else:

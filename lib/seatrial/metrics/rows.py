@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from seatrial.metrics.files import MAX_SERIES, Dimensions, Malformed, Points, PointTable, as_step, quote
 from seatrial.spec.errors import suggest
-from seatrial.spec.series import NULL, ROW
+from seatrial.spec.series import NULL, ROW, shared_metrics
 
 FALLBACK_STEPS = ("global_step", "iteration", "iter", "epoch")
 NAMES = {"name", "model"}
@@ -208,6 +208,7 @@ class Rows:
         if len(names) > MAX_SERIES:
             raise Malformed(f"over {MAX_SERIES:,} rows have names of their own; for one curve, give by=[]")
         results = {names[group] for group in np.unique(groups[~stepped]).tolist()} - {()}
+        held = {} if growing else self._metrics_by_name(groups, names, stepped)
         units = [column for key, column in texts.items() if _UNIT_KEY.search(key)]
         table = PointTable()
         for (metric, _), points in self.table.items():
@@ -223,9 +224,30 @@ class Rows:
                 used = {c.texts[code] for c in units for code in np.unique(c.codes[rows[part]]) if code >= 0}
                 series.unit = ", ".join(sorted(used)) or None
             curves = [dimensions for dimensions, part in found.items() if stepped[rows[part[0]]]]
-            for dimensions in () if growing else _lacking(results, found, curves):
+            shared = shared_metrics(metric, held.values()) if held.keys() - found.keys() else set()
+            bare = [
+                each for each, metrics in held.items() if each not in found and shared and metrics <= shared
+            ]
+            for dimensions in () if growing else dict.fromkeys([*_lacking(results, found, curves), *bare]):
                 table.add(metric, 0, NULL, dimensions)
         return table.without_needless(reversed(optional))
+
+    def _metrics_by_name(
+        self, groups: Integers, names: list[Dimensions], stepped: Mask
+    ) -> dict[Dimensions, set[str]]:
+        """Return the metrics of each row or curve that must be like the others: not a header, and not a `split`."""
+        if stepped.any():
+            keys = {key for key in self._names if key.lower() in NAMES or key in (self._by or ())}
+            alike = [
+                group for group in np.unique(groups[stepped]).tolist() if keys & dict(names[group]).keys()
+            ]
+        else:
+            alike = list(range(len(names)))
+        held: dict[Dimensions, set[str]] = {names[group]: set() for group in alike}
+        for (metric, _), points in self.table.items() if len(held) > 1 else ():
+            for group in np.unique(groups[np.array(points.steps, np.int64)]).tolist():
+                held.get(names[group], set()).add(metric)
+        return held
 
     def _add_absent_lists(self, outer: "Rows") -> None:
         """Add an empty row for each named row that has no such list, so that its values are missed."""

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -29,7 +28,7 @@ from seatrial.metrics.files import (
 from seatrial.metrics.json_files import JsonLinesParser, JsonParser
 from seatrial.metrics.junit import JUnitParser, describe_failure
 from seatrial.metrics.logs import LogParser
-from seatrial.spec.base import Listed, Regex, positional
+from seatrial.spec.base import Listed, Regex, given
 from seatrial.spec.functions import Function, name_of
 from seatrial.spec.series import NULL, Evidence, Reading, Series, Stream
 from seatrial.spec.sources import Glob, Source
@@ -165,8 +164,10 @@ class TensorBoard(_Parsed):
     kind: Literal["tensorboard"] = "tensorboard"
     path: Glob
 
-    __init__ = positional("path")
     _absent = "no event file"
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(path=path) | fields)
 
     @classmethod
     def knows(cls, url: str) -> bool:
@@ -206,14 +207,20 @@ class _RowSource(_Parsed):
     step: str | None = Field(default=None, min_length=1)  # the key that holds the step
     by: Annotated[tuple[str, ...], Listed] | None = None  # the keys that tell rows apart
 
+    def _remarks(self, looked_in: str, parsers: Mapping[str, Any]) -> dict[str, Any]:
+        names = short_names(parsers) if len(parsers) > 1 else {}
+        return {"files": {name: parsers[url].row_keys() for url, name in names.items()}}
+
 
 class JsonLines(_RowSource):
     """Metrics in files with one JSON object a line: flat, nested, or xlml's `metrics` and `dimensions`."""
 
     kind: Literal["jsonlines"] = "jsonlines"
 
-    __init__ = positional("path")
     _suffixes = (".jsonl", ".ndjson")
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(path=path) | fields)
 
     @classmethod
     def knows(cls, url: str) -> bool:
@@ -231,8 +238,10 @@ class Json(_RowSource):
 
     kind: Literal["json"] = "json"
 
-    __init__ = positional("path")
     _suffixes = (".json",)
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(path=path) | fields)
 
     def parser(self) -> Parser:
         return JsonParser(self.step, self.by)
@@ -243,8 +252,10 @@ class Csv(_RowSource):
 
     kind: Literal["csv"] = "csv"
 
-    __init__ = positional("path")
     _suffixes = (".csv", ".tsv")
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(path=path) | fields)
 
     def parser(self) -> Parser:
         return CsvParser(self.step, self.by)
@@ -258,8 +269,10 @@ class JUnit(_Parsed):
     # Thousands of cases' times would swell the history.
     include: Annotated[tuple[str, ...], Listed] = ("testsuite/*",)
 
-    __init__ = positional("path")
     _suffixes = (".xml",)
+
+    def __init__(self, path: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(path=path) | fields)
 
     def parser(self) -> Parser:
         return JUnitParser()
@@ -278,8 +291,10 @@ class LogPattern(_Parsed):
     regex: Regex
 
     _suffixes = (".log", ".txt", ".out")
-    __init__ = positional("regex")
     _placeholders: ClassVar[dict[str, Any]] = {"regex": "(?P<value>)"}
+
+    def __init__(self, regex: str | re.Pattern[str] | None = None, **fields: Any) -> None:
+        super().__init__(**given(regex=regex) | fields)
 
     @field_validator("regex")
     @classmethod
@@ -327,7 +342,7 @@ class SourceFunction(Function, Source):
 
 def read(source: Source, evidence: Evidence) -> Reading:
     """Read any source, with evidence of its own."""
-    if isinstance(found := source.read(replace(evidence)), Reading):
+    if isinstance(found := source.read(evidence if source.is_bounded else evidence.copy()), Reading):
         return found
     if not isinstance(found, Mapping):
         raise Malformed(f"it returned {quote(found)}; return {{name: number}} or {{name: [(step, value)]}}")

@@ -1,7 +1,7 @@
 """The base of the models that users write: frozen, closed, and with errors that name the fix."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -87,15 +87,9 @@ class Spec(BaseModel):
         return f"{where}: {message}" if where else message
 
 
-def positional(*names: str) -> Callable[..., None]:
-    """Return an `__init__` for a `Spec`, which also takes these fields without their names."""
-
-    def __init__(self: Spec, *values: Any, **fields: Any) -> None:
-        if len(values) > len(names):
-            raise TypeError(f"{type(self).__name__} takes only {' and '.join(names)} without a name")
-        Spec.__init__(self, **dict(zip(names, values, strict=False)) | fields)
-
-    return __init__
+def given(**fields: Any) -> dict[str, Any]:
+    """Return the positional arguments of a `Spec` that were given, so that the others are named as missing."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _refuse_bare_number(value: Any) -> Any:

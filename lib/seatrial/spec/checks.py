@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field
 
-from seatrial.spec.base import Spec, positional
+from seatrial.spec.base import Spec, given
 from seatrial.spec.errors import suggest
 from seatrial.spec.functions import as_function
 from seatrial.spec.registry import Registry
 from seatrial.spec.result import CheckResult
 from seatrial.spec.sources import Source
+from seatrial.spec.text import one_line
 
 if TYPE_CHECKING:
     from seatrial.spec.series import Evidence, Reading, Series
@@ -29,7 +30,9 @@ class BaseCheck(Spec):
 
     def earned(self, evidence: "Evidence") -> CheckResult:
         """Return what `judge` says, under the rules that hold for every check of its sort."""
-        if not isinstance(result := self.judge(evidence), CheckResult):
+        if not isinstance(
+            result := self.judge(evidence if self.is_bounded else evidence.copy()), CheckResult
+        ):
             raise TypeError(f"judge returned {result!r}; return self.result(passed, message, value)")
         return result
 
@@ -47,8 +50,10 @@ class Check(BaseCheck):
     metric: str = Field(min_length=1)
 
     uses_history: ClassVar[bool] = False  # whether its evidence holds the test's earlier nights
-    __init__ = positional("metric")
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?"}
+
+    def __init__(self, metric: str | None = None, **fields: Any) -> None:
+        super().__init__(**given(metric=metric) | fields)
 
     @property
     def limits(self) -> dict[str, float]:
@@ -80,7 +85,22 @@ class Check(BaseCheck):
                 if (index := series.first_not_finite()) is not None:
                     message = f"{series.describe(index)}; it must be finite"
                     return result_for(self.metric, False, message, float(series.values[index]))
-        return result
+        return self._with_files_left_out(result, evidence.readings) if result.passed else result
+
+    def _with_files_left_out(self, result: CheckResult, readings: "Sequence[Reading]") -> CheckResult:
+        """Fail a pass if a file was meant to have the metric and lacks it. Name any other that has none."""
+        left_out = []
+        for reading in () if "file" in getattr(self, "where", {}) else readings:
+            for name, was_meant in reading.files_without(self.metric).items():
+                if was_meant and reading.source.required:
+                    fix = "if it need not, narrow the source's path, or give required=False"
+                    return result_for(
+                        self.metric, False, f"{name} has no {self.metric}, as other files do; {fix}"
+                    )
+                left_out.append(name)
+        more = f" and {len(left_out) - 1} more" if left_out[1:] else ""
+        note = one_line(f"(not in {left_out[0]}{more})") if left_out else ""
+        return result.model_copy(update={"message": f"{result.message} {note}".strip()})
 
     def picks(self, metric: str, dimensions: dict[str, str]) -> bool:
         return metric == self.metric and getattr(self, "where", {}).items() <= dimensions.items()

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -107,6 +107,24 @@ class Reading:
     failure: str | None = None  # what a JUnit report says went wrong
     doubt: str | None = None  # lines that can be read in two ways, with one of them and how to settle it
     otherwise: list[Series] | None = None  # the series, if those lines are read
+    # Of several files of rows, each one's keys, and whether each is a metric there.
+    files: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+
+    def files_without(self, metric: str) -> dict[str, bool]:
+        """Return the files that lack a metric which others have, and whether each was meant to have it."""
+        metrics = {name: set(filter(keys.get, keys)) for name, keys in self.files.items()}
+        shared = shared_metrics(metric, metrics.values())
+        return {
+            name: metric in self.files[name] or own <= shared
+            for name, own in metrics.items()
+            if shared and metric not in own
+        }
+
+
+def shared_metrics(metric: str, writers: Iterable[set[str]]) -> set[str]:
+    """Return what all the files or rows with a metric have. One with nothing but these has failed to give it."""
+    having = [metrics for metrics in writers if metric in metrics]
+    return set.intersection(*having) if having else set()
 
 
 def measure(readings: Sequence[Reading]) -> list[Measurement]:
@@ -150,9 +168,15 @@ class Evidence:
     open_log: Callable[[str], Stream] | None = None
     read_log: Callable[[int], Iterator[str]] = lambda _: iter(())
 
+    def copy(self) -> "Evidence":
+        """Return evidence that a user's code may change as it likes."""
+        readings = [replace(each, series=deepcopy(each.series)) for each in self.readings]
+        past = self.past and list(self.past)
+        return replace(self, readings=readings, past=past, references=deepcopy(self.references))
+
     def series(self, check: Check) -> list[Series]:
-        """Return a copy of each series that a check picks, with its warm-up."""
-        return [deepcopy(series) for reading in self.readings for series in check.among(reading.series)]
+        """Return each series that a check picks, with its warm-up."""
+        return [series for reading in self.readings for series in check.among(reading.series)]
 
     @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
