@@ -5,7 +5,8 @@ import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from types import SimpleNamespace
+from random import random
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -139,6 +140,24 @@ def test_a_limit_in_a_container_is_part_of_the_fingerprint(holder):
 
     for make in (in_closure, in_default, in_global):
         first, same, tighter = checks_of(*(make(holder(limit)) for limit in (2.5, 2.5, 1.5)))
+        assert first == same != tighter
+
+
+def in_module(limit):
+    vars(module := ModuleType("limits")).update(loss=limit, unread=random())
+    return module
+
+
+def in_object(limit):
+    vars(limits := type("Limits", (), {})()).update(loss=limit, unread=random())
+    return limits
+
+
+@pytest.mark.parametrize("holder", [in_module, in_object, lambda n: type("Limits", (), {"loss": n})])
+def test_so_is_one_that_it_reads_from_a_module_an_object_or_a_class(holder):
+    for inner in (holder, lambda limit: in_object(holder(limit))):
+        check = "lambda evidence: LIMITS.loss"
+        first, same, tighter = checks_of(*(eval(check, {"LIMITS": inner(n)}) for n in (2.5, 2.5, 1.5)))
         assert first == same != tighter
 
 

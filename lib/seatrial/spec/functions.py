@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from datetime import date, timedelta
 from enum import Enum
@@ -20,6 +21,7 @@ from seatrial.spec.names import fingerprint
 
 _CONSTANTS = (str, bytes, int, float, type(None), date, timedelta, PurePath, Pattern, Enum, range)
 _CONTAINERS = (list, dict, set, frozenset, MappingProxyType, SimpleNamespace)
+_ABSENT = object()
 
 
 class Function(BaseModel):
@@ -128,7 +130,26 @@ def _values_used_by(function: Any) -> tuple[Any, ...]:
     own = [each for each in named if not callable(each) or _is_beside(each, function)]
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     captured = [cell.cell_contents for name, cell in cells if name not in grown and "empty" not in repr(cell)]
-    return (*own, *captured, function.__defaults__, tuple((function.__kwdefaults__ or {}).values()))
+    defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())
+    holders = (*named, *captured, *(defaults[0] or ()), *defaults[1])
+    return (*own, *captured, *defaults, *_attributes_read(holders, sorted(_names(code) - {*grown}), set()))
+
+
+def _attributes_read(holders: Iterable[Any], names: list[str], seen: set[int]) -> Iterator[Any]:
+    """Yield the values of these names in the user's own modules, classes and objects, as in `limits.LOSS`."""
+    for holder in holders:
+        if id(holder) not in seen and _is_the_users(holder):
+            seen.add(id(holder))
+            found = [inspect.getattr_static(holder, name, _ABSENT) for name in names]
+            yield from (each for each in found if not callable(each))
+            yield from _attributes_read(found, names, seen)
+
+
+def _is_the_users(holder: Any) -> bool:
+    owner = holder if inspect.ismodule(holder) or inspect.isclass(holder) else type(holder)
+    name = owner.__name__ if inspect.ismodule(owner) else str(owner.__module__)
+    is_installed = "-packages" in str(getattr(sys.modules.get(name), "__file__", ""))
+    return not is_installed and name.partition(".")[0] not in {"seatrial", *sys.stdlib_module_names}
 
 
 def _is_beside(other: Any, function: Any) -> bool:
