@@ -21,6 +21,8 @@ FALLBACK_STEPS = ("global_step", "iteration", "iter", "epoch")
 NAMES = {"name", "model"}
 # Keys that say whose row it is. In rows with a step, other text is more often a note than a name.
 NAMING_KEYS = NAMES | {"run_name", "run", "dataset", "split", "phase", "mode", "stage", "tag", "metric"}
+# Keys whose numbers are labels too, and tell rows apart as text does.
+_WRITER_KEYS = {"rank", "global_rank", "local_rank", "host", "worker", "device", "process_index", "seed"}
 _TIME_KEY = re.compile(r"(?i)(?:^|[\W_])(?:(?:date)?time(?:stamp)?|date|at|ts|eta|elapsed|duration)$")
 _TIME = re.compile(r"(?:\d{4}([-/])\d\d\1\d\d|(?:.*[ T_])?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:[ Z+-].{0,12})?)")
 _UNIT_KEY = re.compile(r"(?i)(?:^|[\W_])units?$")
@@ -156,6 +158,8 @@ class Rows:
                 if is_name or is_text:
                     self._texts.setdefault(name, _Labels()).add(self.count, value)
                 number = None if is_name else number
+            if number is not None and name.lower() in _WRITER_KEYS and not isinstance(value, str):
+                self._texts.setdefault(name, _Labels()).add(self.count, value)
             if number is not None:
                 self._numeric.add(name)
             if number is not None or value is None:  # null is also how JavaScript and orjson write NaN
@@ -269,7 +273,7 @@ class Rows:
             _distinct(column.codes[named]) > 1 or (key.lower() in NAMES and (column.codes[named] >= 0).any())
             for key, column in texts.items()
         )
-        optional = [key for key in texts if key not in names]
+        optional = sorted((key for key in texts if key not in names), key=lambda key: key in self._numeric)
         for key in sorted(optional, key=lambda key: key.lower() not in NAMING_KEYS):
             counts = key.lower() in NAMING_KEYS or (steps is not None and self._splits(texts[key], steps))
             if ((column := texts[key].only(guessed if counts else named)).codes >= 0).any():
