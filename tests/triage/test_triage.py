@@ -1,4 +1,5 @@
 import json
+import re
 import tracemalloc
 from collections import Counter
 
@@ -6,7 +7,7 @@ import pytest
 
 from seatrial import BadInput, Rule, Site, triage
 from seatrial.triage import root_cause
-from seatrial.triage.diagnosis import examine
+from seatrial.triage.diagnosis import around_step, examine
 
 STEPS = "".join(f"step {n}, loss: 2.5\n" for n in range(5))
 DNS = "socket.gaierror: [Errno -3] Temporary failure in name resolution\n"
@@ -188,3 +189,75 @@ def test_a_site_s_rule_comes_first_and_survives_saving():
 def test_a_bad_rule_is_refused(pattern, words):
     with pytest.raises(BadInput, match=words):
         Rule(pattern=pattern, cause="code", blame="test")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words"),
+    [
+        ("torchrun-segv", "code", r"rank 1: .*SIGSEGV"),
+        ("dataloader-worker-killed", "out_of_memory", "worker .* killed"),
+    ],
+)
+def test_a_real_crash_is_not_the_network(shared, name, cause, words):
+    found = triage((shared / f"data/trainers/{name}.log").read_text(), 1)
+    assert (found.cause, found.retry, bool(re.search(words, found.headline))) == (cause, False, True)
+
+
+RESET = "RuntimeError: [gloo/pair.cc:537] Read error [10.0.0.1]:641: Connection reset by peer\n"
+FIRST = "Root Cause (first observed failure):\n[0]:\n  rank      : 9 (local_rank: 1)\n  exitcode  : {}\n"
+ABORT = "E0304 02:41:10.7 301 api.py:869] failed (exitcode: -6) local_rank: 1\n" + FIRST.format("-6 (pid: 5)")
+DUMP = (
+    'Fatal Python error: {}\n\nCurrent thread 0x01 (most recent call first):\n  File "/a/b.py", line 3 in f\n'
+)
+PIPE = (
+    'Traceback (most recent call last):\n  File "/lib/multiprocessing/connection.py", line 3, in _recv\n    read()\n'
+    "ConnectionResetError: [Errno 104] Connection reset by peer\n\nDuring handling of the above exception, another\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "headline"),
+    [
+        (RESET + FIRST.format("-9 (pid: 5) (SIGKILL)"), "out_of_memory", "rank 9: exitcode  : -9"),
+        (f"[rank8]: {RESET}" + FIRST.format("-11 (SIGSEGV)"), "code", "rank 9: exitcode  : -11"),
+        (f"[rank9]: {RESET}" + FIRST.format("-11 (SIGSEGV)"), "network", "[rank9]: RuntimeError"),
+        (f"[rank8]: {RESET}  what():  no such tile\n{ABORT}", "code", "rank 9: what():  no such tile"),
+        (f"the tile is too wide\n{ABORT}", "code", "rank 9: the tile is too wide"),
+        (f"the tile is too wide\n{DUMP.format('Aborted')}{ABORT}", "code", "rank 9: the tile is too wide"),
+        (DUMP.format("Aborted") + ABORT, "code", "rank 9: Fatal Python error: Aborted in f (b.py:3)"),
+        (
+            DUMP.format("Bus error") + '  File "/a/b.py", line 9 in out_of_memory\n',
+            "code",
+            "Fatal Python error: Bus",
+        ),
+        (f"{PIPE}RuntimeError: the loader is broken\n", "code", "RuntimeError: the loader is broken"),
+        (
+            f"{PIPE}RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n",
+            "code",
+            "RuntimeError: Data",
+        ),
+    ],
+)
+def test_who_crashed_is_told_from_who_noticed(log, cause, headline):
+    found = triage(STEPS + log, 1)
+    assert (found.cause, found.headline[: len(headline)]) == (cause, headline)
+
+
+def test_a_closed_terminal_is_no_broken_disk():
+    log = '  File "/app/a.py", line 3, in f\n    {}\nOSError: [Errno 5] Input/output error\n'
+    assert [triage(log.format(call), 1).blame for call in ("save(x)", "os.read(fd, 9)")] == ["infra", "test"]
+
+
+def test_a_new_line_is_the_lead_however_many_usual_ones_follow():
+    found = hosts("no checkpoint to save\n" + STEPS * 20, passed=root_cause.PassedLog([STEPS.encode()]))
+    assert (found.headline, found.is_new, found.new_lines) == (
+        "no checkpoint to save",
+        True,
+        (found.headline,),
+    )
+
+
+def test_an_excerpt_shows_the_step_that_went_wrong():
+    log = ["warm-up ends at step 9", *(f"step {n} loss {'nan' if n >= 9 else 1}" for n in range(99))]
+    assert around_step(log, 9).splitlines() == log[6:14]
+    assert (around_step(log, 98).splitlines()[-1], around_step(log, 990)) == (log[-1], "")

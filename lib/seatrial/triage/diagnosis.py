@@ -1,7 +1,10 @@
 """Find the first failure in a workload's logs, and decide whose fault it is."""
 
+import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
 
 from seatrial.spec.errors import BadInput, Blame, Cause
 from seatrial.spec.outcome import ScriptEnd
@@ -20,7 +23,7 @@ from seatrial.triage.root_cause import (
     has_recovered,
     new_lines,
 )
-from seatrial.triage.scan import CONTEXT_BYTES, Line, table_for
+from seatrial.triage.scan import CONTEXT_BYTES, Line, contains, table_for
 
 HEADLINE_CHARACTERS = 400
 EXCERPT_BYTES = 1900
@@ -32,6 +35,12 @@ EXIT_MEANINGS = {
     141: "a pipe was closed early, which is a failure under pipefail",
 }
 _CHUNK = 1 << 20
+_NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
+_STOPPED = r"SIGTERM caught|death signal, shutting down workers"
+# What faulthandler prints, up to the innermost frame of the thread that crashed.
+_DUMP = re.compile(
+    r'.*Fatal Python error: .*\n(?:.*\n)*?Current thread .*\n  File "(?:.*/)?(.*)", line (\d+) in (.*)'
+)
 
 Log = str | bytes | Iterable[str]
 
@@ -54,6 +63,7 @@ class Diagnosis(Triage):
     log: str = ""  # the name of the log that holds the headline
     priority: Priority | None = None  # None if no pattern matched, and the headline is only the best lead
     new_lines: tuple[str, ...] = ()  # near the end of that log, and not in the last passing log
+    is_new: bool = False  # whether that log lacks the headline
 
 
 def triage(
@@ -77,6 +87,19 @@ def with_meaning(last_line: str, exit_code: int | None) -> str:
     """Return a log's last line, after what the exit code means if it has a known meaning."""
     meaning = EXIT_MEANINGS.get(exit_code or 0)
     return f"{meaning}; last line: {last_line}" if meaning and last_line else meaning or last_line
+
+
+def around_step(lines: Iterable[str], step: int) -> str:
+    """Return the lines around the one that reports a step. If several do, one with a NaN is preferred."""
+    named = re.compile(rf"(step|iter|iteration)\W{{0,4}}0*{step}\b(?!\.\d)", re.IGNORECASE)
+    window, found = deque([""] * 8, maxlen=8), ""
+    for text in chain(lines, [""] * 3):
+        window.append(text)
+        if named.search(line := window[4]) and ((is_bad := _NOT_FINITE.search(line)) or not found):
+            found = "\n".join(shortened(each, EXCERPT_BYTES // 8 - 1) for each in window if each)
+            if is_bad:
+                break
+    return found
 
 
 def examine(
@@ -104,7 +127,9 @@ def examine(
         hits = [hit for hit in evidence.hits if not (has_backend and _needs_the_backend(hit))]
         if timed_out or best:
             hits = [hit for hit in hits if _is_independent(hit, evidence)]
-        evidence = replace(evidence, hits=hits)
+        # What follows the SIGTERM at a timeout is not what it last said.
+        tail = list(takewhile(lambda line: not (timed_out and contains(_STOPPED, line.text)), evidence.tail))
+        evidence = replace(evidence, hits=hits, tail=tail)
         found = find_root_cause(evidence, Ending() if best else Ending(exit_code, reason, script), passed)
         if best is None or _explains_more(found, best):
             if best and best.blame == "infra" and _priority(found) != Priority.CAUSE:
@@ -113,7 +138,12 @@ def examine(
                 finding = replace(finding, blame="unclear", retry=False)
             else:
                 best = found
-                finding = replace(_finding(found), log=name, new_lines=_new_lines(evidence, passed))
+                finding = replace(
+                    _finding(found, evidence.first_to_end),
+                    log=name,
+                    new_lines=_new_lines(evidence, passed),
+                    is_new=passed is not None and found.line.text not in passed,
+                )
         if best.blame == "test" and (best.line.pattern or not timed_out):
             break
     return finding
@@ -156,7 +186,7 @@ def _new_lines(evidence: Matches, passed: PassedLog | None) -> tuple[str, ...]:
     return tuple(_cut(line.text, 200) for line in list(distinct.values())[:NEW_LINES])
 
 
-def _finding(found: RootCause) -> Diagnosis:
+def _finding(found: RootCause, first_to_end: str | None = None) -> Diagnosis:
     line = found.line
     # The first line of the text before, and the last of the text after, may be partial.
     before = line.before.split(b"\n")[:-1][len(line.before) >= CONTEXT_BYTES :][-12:]
@@ -170,6 +200,11 @@ def _finding(found: RootCause) -> Diagnosis:
             line.text.rstrip() + b" " + line.below[0].removeprefix("E ").strip().encode(), HEADLINE_CHARACTERS
         )
     priority = line.pattern.priority if line.pattern else None
+    if crash := _DUMP.match(b"\n".join([line.text, line.after]).decode(errors="replace")):
+        headline = shortened(f"{headline} in {crash[3]} ({crash[1]}:{crash[2]})", HEADLINE_CHARACTERS)
+    is_untagged = headline and not line.writer and not re.search(r"\brank", headline, re.IGNORECASE)
+    if first_to_end and is_untagged and priority in (None, Priority.FOLLOW_ON, Priority.CRASH):
+        headline = shortened(f"rank {first_to_end}: {headline.strip()}", HEADLINE_CHARACTERS)
     return Diagnosis(found.cause, found.blame, found.retry, headline, excerpt, priority=priority)
 
 

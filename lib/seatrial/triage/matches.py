@@ -6,6 +6,7 @@ A phrase that is only quoted or suggested is dropped, and a failed connection is
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Literal
 
@@ -48,6 +49,16 @@ _RANK_FINISHED = re.compile(
     re.IGNORECASE,
 )
 _CHILD_PROCESS = re.compile(r"multiprocessing/|concurrent/futures/process|/xdist/")
+_PIPE_TO_CHILD = re.compile(r"multiprocessing/(connection|reduction)\.py")
+_TERMINAL = re.compile(
+    r"\b(pty|pexpect|termios)|os\.read\(|\b(print|input)\("
+)  # which gives EIO once it is closed
+# How torchrun, torch.multiprocessing and mpirun name the rank that ended first.
+_FIRST_TO_END = re.compile(
+    r"^Root Cause \(first observed failure\):\n(?:.*\n){0,4}? *rank *: (\d+)"
+    r"|\bprocess (?:rank )?(\d+) (?:terminated with|with PID .* exited on) signal",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,12 @@ class Matches:
     hits: list[Line]
     tail: list[Line]
     chains: dict[int, list[Line]]  # by a hit's offset: all the hits of its exception chain
+
+    @cached_property
+    def first_to_end(self) -> str | None:
+        """The rank that a launcher saw end first."""
+        found = _FIRST_TO_END.search("\n".join(line.message for line in self.tail))
+        return found and (found[1] or found[2])
 
     def chain(self, hit: Line) -> list[Line]:
         return self.chains.get(hit.offset, [hit])
@@ -161,6 +178,10 @@ def _assign_blame(
 ) -> Pattern:
     """Return the line's pattern, with the blame that its context shows."""
     pattern = pattern_of(hit)
+    if hit.is_raised and hit.is_chained and any(map(_PIPE_TO_CHILD.search, hit.frames[:3])):
+        return patterns.WRAPPER  # the exception that follows says what became of the child
+    if pattern is patterns.STORAGE_FAILED and any(map(_TERMINAL.search, hit.frames)):
+        return patterns.EXCEPTION
     if pattern is patterns.DEVICE_IN_USE and _holder_is_own(hit, scan, script):
         return _OWN_PROCESS
     if pattern is patterns.CRASHED and any("(most recent call first)" in line for line in hit.below[:3]):
@@ -229,10 +250,10 @@ _PACKAGE_TOOL = re.compile(
     r"|^\s*(fatal: (unable to (access|connect)|early eof|the remote end)|error: rpc failed|fetch-pack: )",
     re.IGNORECASE,
 )
-_SERVICE_CLIENT = re.compile(
+SERVICE_CLIENT = re.compile(
     r"\b(gs|s3|hf)://|huggingface_hub|HfHub|on the Hub|google[./](api_core|cloud|auth|resumable_media)|gcsfs|botocore"
     r"|torch/hub\.py|tensorflow_datasets|(torchvision|-packages)/datasets/|^ServiceException|\(gcloud\.(?!compute\.(ssh|tpus))"
-    r"|response from daemon"
+    r"|response from daemon|\bminio[./]|^wandb[.:]"
 )
 _FETCHING = re.compile(
     r"download|fetch|clon(e|ing)|connecting|curl|wget|^--\d|^(Get|Err):|copying|pulling", re.IGNORECASE
@@ -269,7 +290,8 @@ def endpoint_of(hit: Line, chain: Sequence[Line], indexes: str, command: str) ->
             return found
     if by_tool and "HTTPConnection" in hit.message:
         return None  # pip's default index uses HTTPS, so this is one that the test chose and the log hides
-    return "service" if by_tool or any(map(_SERVICE_CLIENT.search, [*messages, *frames])) else None
+    rest = [line for line in hit.below[:1] if hit.is_raised and line[0].isspace()]  # of its message
+    return "service" if by_tool or any(map(SERVICE_CLIENT.search, [*messages, *frames, *rest])) else None
 
 
 def _named_in(texts: Iterable[str], by_tool: bool) -> Endpoint | None:

@@ -85,6 +85,7 @@ HTTP_STATUS = _row("network", "unclear", True, _AMBIGUOUS, r"""
     \b500,?:? internal (server )?error|too many (429|50\d) error responses|\(SlowDown\)|reduce your request rate
     (http|status|response|error)[ _]?(error|response|status|code)?( ?code)?\W{1,3}(429|50[0234])\b
     (exceptions|errors?)\.(ServiceUnavailable|InternalServerError|GatewayTimeout|BadGateway|TooManyRequests)
+    \bcode: (TooManyRequests|SlowDown|InternalError|ServiceUnavailable)\b|<Response \[(429|50[0234])\]>
     Service\w*(Exception|Error): 50\d""")
 CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     connection reset by peer|packet_write_wait|client_loop: send disconnect|ssh: connect to host
@@ -101,13 +102,15 @@ CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     (request|operation) timed out|network timeout|retry attempts failed|retrieval incomplete|ServerDisconnected""")
 CONNECTION_CLOSED = _row("network", "unclear", True, _PEER_LOST, r"""
     connection (closed|refused|aborted)|socket closed|broken ?pipe|failed to connect to all addresses
-    (?-i:UNAVAILABLE(: |$))|ncclRemoteError|remote process exit|socket recv failed|DistNetworkError
+    (?-i:UNAVAILABLE(: |$))|ncclRemoteError|remote process exit|socket recv failed|DistNetworkError|UnavailableError:
     \b\w*Connect(ion)?\w*Error|failed to meet rendezvous""")
 NAME_SERVER_DOWN = _row("network", "infra", True, _CAUSE, r"""
     (errno -3\]|: ) ?temporary failure in name resolution|temporary failure resolving '""")
+STORAGE_FAILED = _row("network", "infra", True, _CAUSE, r"\[Errno (5|108|121)\] (input/output|cannot send|remote i/o)")
 CRASHED = _row("code", "unclear", False, _CRASH, r"""
     segmentation fault|SIGSEGV|bus error|illegal instruction|double free|floating point exception
-    (free|malloc)\(\): (invalid|corrupted)|corrupted (size|double-linked)|stack smashing""")
+    (free|malloc)\(\): (invalid|corrupted)|corrupted (size|double-linked)|stack smashing
+    DataLoader worker \(pid.*\) exited unexpectedly""")
 ABORTED = _row("code", "test", False, _CRASH, rf"""
     check failed:|non-ok-status|LLVM ERROR|(?-i:(^|\] |: )F(\d{{4}})? \S)|{_START}what\(\): |panicked at""")
 CHILD_KILLED = _row("out_of_memory", "test", False, _CRASH, r"""
@@ -166,6 +169,7 @@ PATTERNS = (
         \bici (link|port).{0,40}(down|fail|error)|hbm (parity|ecc) error|chip.{0,20}(is unhealthy|not responding)
         no healthy devices|unhealthy devices|UNHEALTHY_TENSORFLOW|bad tpu chip|machine check exception
         couldn't communicate with the nvidia driver|slice_failure_(hw|chip)|failed to initialize nvml: unknown
+        nvlink information as all links are inactive
         START_SESSION failed|detected TPU session error|contact GCE with UUID|hardware stack error"""),
     _row("hardware", "unclear", True, _CRASH, r"TPU_RET_CHECK"),
     _row("out_of_memory", "test", False, _CAUSE, r"""
@@ -207,11 +211,13 @@ PATTERNS = (
     _row("config", "unclear", False, _AMBIGUOUS, r"""
         nodes are available.*(didn't match|untolerated taint)|FailedMount|MountVolume\.\w+ failed"""),
     NAME_SERVER_DOWN,
+    STORAGE_FAILED,
     _row("network", "infra", True, _CAUSE, r"""
         net/http: tls handshake timeout|(?-i:toomanyrequests: )|failed calling webhook|etcdserver: request timed
         failed to pull image.*(i/o timeout|connection reset|unexpected eof|\b(429|50[0234]) [a-z])
         FailedCreatePodSandBox|unable to connect to the server: |IBV_WC_PORT_ERR|got async event ?: port error
-        transport endpoint is not connected: '|stale file handle"""),
+        transport endpoint is not connected: '|stale file handle
+        \b(srun|sbatch|salloc): error: .*(socket timed out on send/recv|unable to contact slurm controller)"""),
     PACKAGE_NOT_FOUND,
     _row("image", "test", False, _CAUSE, r"""
         failed to pull image|manifest unknown|manifest for \S+ not found|InvalidImageName|exec format error
@@ -250,7 +256,8 @@ PATTERNS = (
         exceptions\.Forbidden|\b40[13]:? (forbidden|client|unauth)"""),
     _row("config", "unclear", False, _CAUSE, r"""
         PERMISSION_DENIED|PermissionDenied|is forbidden:|DefaultCredentialsError|UNAUTHENTICATED
-        no space left on device|permission denied \(publickey|too many open files|certificate verify failed"""),
+        no space left on device|permission denied \(publickey|too many open files|certificate verify failed
+        PytorchStreamWriter failed writing file|inline_container\.cc.*unexpected pos"""),
     _row("code", "test", False, _CAUSE, r"""
         assertion `.*failed|device-side assert triggered|illegal memory access|ERROR_ILLEGAL_ADDRESS
         misaligned address|mosaic failed to compile|RET_CHECK failure|core halted unexpectedly
@@ -258,7 +265,8 @@ PATTERNS = (
     _row("hardware", "unclear", True, _CRASH, r"""
         tpu initialization failed|no (cuda-capable device|cuda gpus|tpu devices)|no jellyfish device|core halted
         cuda unknown error|cuda driver initialization failed|ERROR_NO_DEVICE|unspecified launch failure
-        failed to get global tpu topology|failed to initialize nvml|program or fatal error occurred"""),
+        failed to get global tpu topology|failed to initialize nvml|program or fatal error occurred
+        tpu system has not been initialized"""),
     _row("hang", "unclear", True, _AMBIGUOUS, r"""
         barrier timed out|collective operation timeout|detects a hang|hang detected|DEADLINE_EXCEEDED
         timed out (after|waiting|initializing)|(socket|wait|watchdog) timeout|RendezvousTimeout|DistStoreError

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from seatrial.spec.errors import Blame, Cause
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.triage import patterns
-from seatrial.triage.matches import Matches, pattern_of
+from seatrial.triage.matches import SERVICE_CLIENT, Matches, pattern_of
 from seatrial.triage.patterns import LAUNCHER, PROGRESS, REASONS, WARNING, Priority
 from seatrial.triage.scan import LINE_BYTES, Line, blocks, contains
 
@@ -124,7 +124,7 @@ def _most_telling(hits: list[Line], evidence: Matches) -> Line:
         if pattern.priority == Priority.CRASH and pattern.cause in ("code", "out_of_memory"):
             # A process often crashes, or is killed by its launcher, after it has lost a peer.
             earlier = [
-                other for other in hits if other.offset < hit.offset and _may_share_a_process(other, hit)
+                other for other in hits if other.offset < hit.offset and _may_cause(other, hit, evidence)
             ]
             if any(
                 pattern_of(other).priority in (Priority.PEER_LOST, Priority.AMBIGUOUS) for other in earlier
@@ -145,9 +145,16 @@ def _most_telling(hits: list[Line], evidence: Matches) -> Line:
     return first
 
 
-def _may_share_a_process(earlier: Line, crash: Line) -> bool:
-    """Return whether two lines may be of one process. A launcher reports a crash without the rank's tag."""
-    return earlier.writer == crash.writer or not crash.writer
+def _may_cause(earlier: Line, crash: Line, evidence: Matches) -> bool:
+    """Return whether a crash may follow from a line. One with no tag is of the rank that a launcher saw end first."""
+    if earlier in evidence.chain(crash):
+        return False  # the last exception of a chain knows more
+    if crash.writer or not (rank := evidence.first_to_end):
+        return earlier.writer == crash.writer or not crash.writer
+    if tagged := re.fullmatch(rb"\[rank(\d+)\]", earlier.writer):
+        return tagged[1].decode() == rank
+    # A process that has lost a peer raises or aborts, so the first to end in another way is that peer.
+    return pattern_of(earlier).cause != "network" or crash.pattern is patterns.ABORTED
 
 
 def _only_wraps(hit: Line, evidence: Matches) -> bool:
@@ -197,7 +204,8 @@ def _verify_infrastructure(hit: Line, hits: list[Line], evidence: Matches, endin
 
 
 def _restates_a_transfer(hit: Line) -> bool:
-    return hit.pattern is patterns.EXCEPTION and contains(_TRANSFER_FAILED, hit.text)
+    says_so = contains(_TRANSFER_FAILED, hit.text) or bool(SERVICE_CLIENT.match(hit.message))
+    return hit.pattern is patterns.EXCEPTION and says_so
 
 
 def _ended_the_script(hit: Line, fatal: bool, evidence: Matches, ending: Ending) -> bool:
@@ -207,7 +215,10 @@ def _ended_the_script(hit: Line, fatal: bool, evidence: Matches, ending: Ending)
     matched = {other.offset for other in evidence.hits}
     later = [line for line in _later(hit, evidence) if line.offset not in matched]
     unexplained = [line for line in later if not is_noise(line)]
-    if any(contains(OWN_VERDICT, line.message.encode()) for line in unexplained[-1:]):
+    last = [
+        line.message for line in unexplained[-1:] if not line.message.startswith("fatal: ")
+    ]  # which is git's
+    if last and contains(OWN_VERDICT, last[0].encode()):
         return False
     if fatal and (hit.exception or not ending.script):
         return True
@@ -234,7 +245,10 @@ def _from_follow_on(
         return lead
     if abort := next((hit for hit in hits if contains("fatal python error", hit.text)), None):
         dumped = any("(most recent call first)" in line for line in abort.below[:3])
-        return RootCause(abort, "code", "test" if dumped else "unclear")
+        words = (
+            _last_words(abort, evidence, known) if abort.message == "Fatal Python error: Aborted" else None
+        )
+        return RootCause(words or abort, "code", "test" if dumped else "unclear")
     if contains(f"{ERROR_WORDS}|{ERROR_LEVEL}", lead.line.text) and lead.line.offset not in {
         hit.offset for hit in hits
     }:
@@ -244,10 +258,24 @@ def _from_follow_on(
         for hit in hits
         if contains(r"\(exitcode: |return code|signal", hit.text) and not contains(WARNING, hit.text)
     ]
+    if (
+        died
+        and contains(r"exitcode: -6\b", died[0].text)
+        and (words := _last_words(died[0], evidence, known))
+    ):
+        return RootCause(words, "code", "test")
     if raised := died or [hit for hit in hits if hit.is_raised]:
         by_command = contains("CalledProcessError", raised[0].text)
         return RootCause(raised[0], "code", "test" if by_command else "unclear")
     return lead
+
+
+def _last_words(abort: Line, evidence: Matches, known: Container[bytes] | None) -> Line | None:
+    """Return the line that a program printed just before the report of its abort, unless that is a usual one."""
+    earlier = [line for line in evidence.tail if line.offset < abort.offset and not is_noise(line)]
+    if not earlier or is_step(earlier[-1]) or earlier[-1].text in (known or ()):
+        return None
+    return _with_context(earlier[-1], evidence)
 
 
 def _without_a_pattern(evidence: Matches, ending: Ending, known: Container[bytes] | None) -> RootCause:
@@ -296,7 +324,8 @@ ERROR_LEVEL = r"(?-i:\bE\d{4} |: E |\b(ERROR|FATAL|CRITICAL)\b|(^|: )(error|fata
 
 def new_lines(evidence: Matches, known: Container[bytes]) -> list[Line]:
     """Return the lines near the end of the log that the last passing log did not have."""
-    return [line for line in evidence.tail[-NEAR_THE_END:] if line.text not in known]
+    new = [line for line in evidence.tail if line.text not in known]
+    return [line for line in new if line in evidence.tail[-NEAR_THE_END:]] or new
 
 
 def best_lead(evidence: Matches, known: Container[bytes] | None) -> Line:
@@ -321,12 +350,17 @@ def best_lead(evidence: Matches, known: Container[bytes] | None) -> Line:
             errors
             or [line for line in stated if contains(ERROR_WORDS, line.text)]
             or _last_run(stated or lines, near, known)
+            or [line for line in new_lines(evidence, known) if line.offset not in follow_on and _states(line)]
         )
     elif stated and (contains(OWN_VERDICT, stated[-1].text) or not errors):
         leads = stated[-1:]
     else:
         leads = errors
     return _with_context(leads[0], evidence) if leads else last_line(evidence)
+
+
+def _states(line: Line) -> bool:
+    return not (is_step(line) or contains(patterns.HARMLESS, line.text))
 
 
 def _last_run(new: list[Line], near: list[Line], known: Container[bytes]) -> list[Line]:

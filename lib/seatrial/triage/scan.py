@@ -44,7 +44,9 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 _EXCEPTION = re.compile(rf"(?:{EXCEPTION_NAME}|Exception|Failed)(?::|$)|assert ")
-_FRAME = re.compile(r'\s*File ".*", line \d+, in ')
+_FRAME = re.compile(r'\s*File ".*", line \d+,? in ')
+# What faulthandler prints after a crash, which may be hundreds of lines.
+_DUMPED = re.compile(rb'  File ".*", line \d+ in |(Current t|T)hread 0x|Extension modules: ')
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error", "Error in sys.excepthook")
 # pytest's source listing and local variables, rich's framed tracebacks, and commands traced by `set -x`.
@@ -314,7 +316,7 @@ def _last_lines(block: bytes, offset: int) -> list[Line]:
     end = len(block.rstrip())
     while end > 0 and len(lines) < TAIL_LINES:
         start = block.rfind(b"\n", 0, end) + 1
-        if (text := block[start : min(end, start + LINE_BYTES)]).strip():
+        if (text := block[start : min(end, start + LINE_BYTES)]).strip() and not _DUMPED.match(text):
             lines.append(Line(offset + start, text))
         end = start - 1
     return lines[::-1]
