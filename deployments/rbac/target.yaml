@@ -10,6 +10,7 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}  # for the stacks of a test that hangs
   # For `interrupt`, which notes on the workload that it deletes a pod.
   - {apiGroups: [jobset.x-k8s.io, batch], resources: [jobsets, jobs], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [delete]}

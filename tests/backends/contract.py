@@ -1,8 +1,14 @@
 """What our own backends must do, beyond the contract that we ship."""
 
+from datetime import timedelta
+from functools import partial
+
 import pytest
 
 from seatrial import GkeOptions, HostExit, Interrupted, Output
+from seatrial.engine.hook import DUMP
+from seatrial.engine.prelude import Reports, with_prelude
+from seatrial.engine.timeouts import Timeouts
 from seatrial.testing import contract
 from seatrial.testing.contract import (
     BackendFixtures,
@@ -15,6 +21,7 @@ from seatrial.testing.contract import (
     printed,
     until,
 )
+from seatrial.triage import stacks
 
 __all__ = [
     "BackendFixtures",
@@ -29,7 +36,42 @@ __all__ = [
 ]
 
 
+HANGS = """\
+import os, signal, time
+host = os.environ["SEATRIAL_HOST_INDEX"]
+signal.signal(signal.SIGTERM, lambda *_: (os.write(1, b"saved\\n"), os._exit(0)))
+def load_batch(): os.mkdir("in-" + host); time.sleep(300)
+def all_reduce(): os.mkdir("in-" + host); time.sleep(300)
+load_batch() if host == "2" else all_reduce()
+"""
+
+
 class BackendContract(contract.BackendContract):
+    @pytest.mark.parametrize(
+        "limit",
+        [{"stall_timeout": 1}, pytest.param({"timeout": 20}, marks=pytest.mark.slow)],
+        ids=["stall", "timeout"],
+    )
+    async def test_a_hang_on_one_host_of_four_is_named(self, backend, describe, tmp_path, limit):
+        (tmp_path / "train.py").write_text(HANGS)
+        ready = "until [ -e in-0 -a -e in-1 -a -e in-2 -a -e in-3 ]; do sleep 0.05; done; echo ready"
+        script = f"cd {tmp_path}; ({ready}) & python3 train.py"
+        workload = describe(script, hosts=4, **{name: timedelta(seconds=n) for name, n in limit.items()})
+        await backend.provision(with_prelude(workload), {})
+        timeouts, reports = Timeouts(workload.test, workload.created_at), Reports()
+        events = await follow(
+            backend, workload, stop=lambda seen: timeouts.observe(seen[-1]) or timeouts.is_over
+        )
+        take = partial(reports.take, "", mask=str)
+        if timeouts.has_timed_out:
+            await backend.execute(workload, DUMP, take)
+            cursors = {each.log: each.cursor for each in only(Output, events)}
+            events += [output async for output in backend.stop(workload, cursors)]
+        log, _ = take(printed(events))
+        groups = stacks.group(reports.stacks.values())
+        assert stacks.describe(groups) == "host 2 is in load_batch (train.py:4); 3 hosts wait in all_reduce"
+        assert (log.count(b"saved"), b'train.py"' in log) == (4, False)
+
     @pytest.mark.slow
     @pytest.mark.long
     async def test_a_leftover_that_keeps_printing_is_read_for_a_minute(self, run):

@@ -6,6 +6,8 @@ import time
 import psutil
 import pytest
 
+from seatrial.engine.prelude import Reports
+from seatrial.triage import stacks
 from seatrial.triage.diagnosis import examine
 from seatrial.triage.root_cause import PassedLog
 
@@ -71,3 +73,22 @@ def test_a_log_in_which_every_line_fits_a_rule(capsys):
         )
         print(f"A line of a log 8 times as long costs {growth:.2f} times as much")
     assert growth < 1.5
+
+
+def test_grouping_1024_stacks(capsys):
+    """From the hosts' reports to the headline, when no two stacks are alike. It is beside a plain sort of them."""
+    frames = "".join(f'\t"site-packages/torch/nn/module.py", line {n} in forward' for n in range(60))
+    lines = [
+        f'\x1eseatrial stack {n // 8} {n} {n} \t"/app/a.py", line {n} in f{frames}\n' for n in range(1024)
+    ]
+    start, reports = time.process_time(), Reports()
+    reports.take("host-0", "".join(lines).encode(), str)
+    headline = stacks.describe(stacks.group(reports.stacks.values()))
+    ours, start = time.process_time() - start, time.process_time()
+    sorted(line.split("\t") for line in lines)
+    with capsys.disabled():
+        print(
+            f"\nGrouping 1,024 stacks: {ours:.2f} s, {ours / (time.process_time() - start):.0f} times that sort"
+        )
+    assert (len(reports.stacks), headline[:23]) == (1024, "rank 0 is in f (a.py:0)")
+    assert ours < 1

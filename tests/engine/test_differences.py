@@ -25,8 +25,8 @@ def test_a_failure_says_what_changed_and_what_its_pair_means(prefect):
 
 
 def test_a_failure_names_the_package_that_changed_and_the_lines_that_are_new(prefect, tmp_path):
-    script = """echo "ImportError: no profiler in $$"
-    [ -e "$PYTHONPATH/jax-0.7.1.dist-info" ] || { echo the mesh is empty; CODE=1; }
+    script = """echo "ImportError: no profiler in $$"; python -c pass
+    [ -e "${PYTHONPATH##*:}/jax-0.7.1.dist-info" ] || { echo the mesh is empty; CODE=1; }
     echo "closing down at $(date)"; exit ${CODE:-0}"""
     setup = 'rm -rf "$PYTHONPATH"; mkdir -p "$PYTHONPATH/jax-0.7.${SEATRIAL_DATE: -1}.dist-info"'
     env = {

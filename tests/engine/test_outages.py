@@ -64,7 +64,7 @@ def test_a_delete_that_failed_is_repeated_while_others_wait(prefect, tmp_path, h
     site = tmp_path / "site.py"
     site.write_text("from seatrial import *\nsite = Site(name='one', targets={'local': Local(capacity=1)})")
     fail_once("delete")
-    first = Test(name="first", run="sleep 600", stall_timeout="PT0.1S")
+    first = Test(name="first", run="echo begun; sleep 600", stall_timeout="PT0.1S")
     night = run_tests(first, Test(name="second", run="true", after=[first]), site=str(site))
     assert night.verdicts == {"first": "failed", "second": "passed"}
     assert "could not delete workload" in night.results["first"].warnings[0]

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -52,10 +53,42 @@ def test_a_script_runs_as_it_would_and_its_failed_command_is_reported(script, co
 def test_packages_are_listed_on_one_host_with_the_test_s_variables(tmp_path):
     (tmp_path / "Py_Test-0.7.1.dist-info").mkdir()
     (tmp_path / "pytest-0.1.dist-info").mkdir()
-    packages = bash("true", PYTHONPATH=str(tmp_path))[2].packages
+    packages = bash("python -c pass", PYTHONPATH=str(tmp_path))[2].packages
     assert (packages["py-test"], packages["pytest"]) == ("0.7.1", "0.1")
     assert packages["python"] == sys.version.split()[0]
-    assert bash("true", SEATRIAL_HOST_INDEX="1")[2].packages == {}
+    assert bash("python -c pass", SEATRIAL_HOST_INDEX="1")[2].packages == {}
+
+
+@pytest.mark.parametrize(
+    ("script", "version"),
+    [
+        ("$OWN -c pass", "0.1"),
+        ("x=$($OWN -c pass 2>&1); [[ -z $x ]]", "0.1"),
+        ("python -c pass; $OWN -c pass", f"0.1,{pytest.__version__}"),
+        ("python -c pass; PYTHONPATH=src $OWN -c pass", None),
+        ("python -c pass; $OWN/../python -I -c pass || :", None),
+        ("PYTHONPATH=src:$PYTHONPATH $OWN -c pass", "0.1"),
+        ("true", None),
+    ],
+)
+def test_packages_are_those_of_the_python_that_ran(tmp_path, script, version):
+    venv.create(tmp_path, symlinks=True)
+    (next(tmp_path.glob("lib/*/site-packages")) / "pytest-0.1.dist-info").mkdir()
+    status, _, reports = bash(script, OWN=f"{tmp_path}/bin/python")
+    assert (status, reports.packages.get("pytest")) == (0, version)
+
+
+def test_the_hook_hides_no_other_and_leaves_nothing(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    script = "python -c 'import sitecustomize, sys; print(sitecustomize.__file__, sys.path[1])'"
+    (temporary := tmp_path / "tmp").mkdir()
+    output = bash(script, PYTHONPATH=str(tmp_path), TMPDIR=str(temporary))[1]
+    assert (output, list(temporary.iterdir())) == (f"mine\n{tmp_path}/sitecustomize.py {tmp_path}\n", [])
+
+
+def test_a_segfault_has_a_stack():
+    status, output, _ = bash("ulimit -c 0; python -c 'import ctypes; ctypes.string_at(0)'")
+    assert (status, "in string_at" in output) == (139, True)
 
 
 @pytest.mark.parametrize("folder", ["tree", "tree/src"])

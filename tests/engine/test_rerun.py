@@ -123,7 +123,7 @@ async def test_every_kind_of_failure_is_kept_and_nothing_else(prefect):
     checked = {"metrics": [LogPattern(r"loss (?P<loss>\d+)")], "checks": [Threshold("loss", at_most=1)]}
     tests = [Test(name="check", run="echo loss 2", **checked), Test(name="fine", run="true")]
     tests += [Test(name="steps", run="true", steps=fails_in_its_steps)]
-    tests += [Test(name="hang", run="sleep 600", stall_timeout=timedelta(seconds=1))]
+    tests += [Test(name="hang", run="echo begun; sleep 600", stall_timeout=timedelta(seconds=1))]
     night = await night_of(suite_of(*tests), keep="1h")
     failed = {"check", "steps", "hang"}
     assert {id for id, result in night.results.items() if result.kept_until and result.enter} == failed

@@ -22,7 +22,11 @@ def test_scripts_fail_with_their_own_exit_code(prefect, home):
             run='[ "$SEATRIAL_HOST_INDEX" != 2 ] || { echo oops; exit 3; }; sleep 600',
         ),
         Test(name="stubborn", timeout=timedelta(seconds=1), run="(trap '' TERM; sleep 600) & wait"),
-        Test(name="silent", stall_timeout=timedelta(seconds=1), run="echo hello; sleep 600"),
+        Test(
+            name="silent",
+            stall_timeout=timedelta(seconds=1),
+            run="python -c 'import time; print(1); time.sleep(600)'",
+        ),
         Test(name="bad-setup", setup="exit 9", run="true"),
     )
     assert {id: (r.verdict, r.exit_code, r.cause, r.attempts) for id, r in night.results.items()} == {
@@ -35,7 +39,10 @@ def test_scripts_fail_with_their_own_exit_code(prefect, home):
     }
     assert night.results["one-host"].headline == "host 2: exited 3: oops"
     assert night.results["bad-setup"].headline == "setup exited 9"
-    assert night.results["silent"].headline.startswith("silent for 1 s")
+    assert (
+        night.results["silent"].headline == "silent for 1 s: host 0 is in <module> (<string>:1); last line: 1"
+    )
+    assert night.results["silent"].stacks == ("host 0: <module> (<string>:1)",)
     assert night.state.is_failed()
     assert not processes_of(home)
 

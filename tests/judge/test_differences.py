@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, date, datetime
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from seatrial import Result
 from seatrial.judge import differences
 from seatrial.judge.differences import compare_with_earlier_images, first_bad_night
+from seatrial.report import compare
 from seatrial.report.page.rows import rows_of
 from seatrial.spec.result import CheckResult, Measurement
 
@@ -94,3 +96,32 @@ def test_what_a_pair_means():
     assert "this image's dependencies" in compare_with_earlier_images(stable, [night(1)])[0]
     assert "what they share" in compare_with_earlier_images(stable, [night(1, "failed")])[0]
     assert compare_with_earlier_images(stable, [night(1, "error"), night(1, image="stable")]) == []
+
+
+def test_packages_that_were_not_listed_are_unknown():
+    [line] = since_last_pass(night(2, "failed"), [night(1)], {1: {"jax": "1"}})
+    assert line.startswith("the image, definition")
+    assert line.endswith("its packages are unknown")
+
+
+def trained(day, rate, **texts):
+    name = f"t-{day}abc"
+    arguments = {"lr": rate, "logs": f"runs/Jan0{day}_02-00-0{day}_vm{day}", "run_name": "x" * day}
+    texts |= {"args/text_summary": json.dumps(arguments), "file/text_summary": f"gs://b/{name}/m.txt"}
+    return night(day, texts=texts, output=f"gs://b/s/{name}/")
+
+
+def test_a_trainer_s_settings_are_compared_less_what_differs_on_every_run():
+    passes = [trained(1, 0.1, seed="11", remat="full"), trained(2, 0.1, seed="22", remat="full")]
+    assert differences.settings_since_last_pass(trained(3, 0.2, seed="33", remat="none"), passes) == [
+        "its trainer's settings changed since 2026-01-02: args.lr 0.1 → 0.2, remat full → none"
+    ]
+    assert differences.settings_since_last_pass(trained(3, 0.1), [trained(2, 0.1)]) == []
+    assert differences.settings_since_last_pass(trained(3, 0.1), [night(2)]) == []
+    assert differences.all_changes(trained(1, 1), trained(2, 2), lambda _: {}) == ["setting args.lr 1 → 2"]
+
+
+def test_compare_puts_checked_metrics_first():
+    measured = [Measurement(metric=name, value=1, dimensions={"a": "b"}) for name in ("age", "loss", "zeal")]
+    run = night(1, measurements=measured, checks=[CheckResult(metric="loss", passed=True, message="")])
+    assert [row[""] for row in compare.rows(run, run)][-3:] == ["loss{a=b}", "age{a=b}", "zeal{a=b}"]

@@ -2,7 +2,7 @@
 
 import datetime as dt
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -97,6 +97,14 @@ class Backend(Protocol):
         It raises `BadInput` for a host that does not exist, and on a target that cannot do this.
         """
         raise BadInput(f"a host cannot be interrupted on target {workload.test.target!r}; choose another")
+
+    async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
+        """Run a bash script on each running host, with that host's variables, and pass on its whole output.
+
+        This takes the stacks after a timeout. By default it does nothing, and the verdict says that there are
+        none. A backend that ends a script at a timeout itself first runs $SEATRIAL_STACKS into the host's log.
+        """
+        return
 
     @abstractmethod
     async def keep(self, workload: Workload, until: dt.datetime) -> list[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, choose_server, configured_server, open_site
+from seatrial.records import silences
 from seatrial.report import text
 from seatrial.report.page.hours import chips_of, planned_hours
 from seatrial.report.terminal import print_table
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from seatrial.plan.build import Plan
 
 HISTORY_DAYS, HISTORY_SECONDS = 14, 15
+Learnt = dict[tuple[str, str], dt.timedelta]  # stall limits, by suite and test
 
 
 def plan(
@@ -57,13 +59,29 @@ def plan(
             output.warn(warning)
     if manifests:
         output.print_json(_manifests(plans))
-    elif json:
-        output.print_json([_describe(planned, test) for planned in plans for test in planned.tests])
+        return
+    has_credentials = not (opened.gcp_credentials and isinstance(server, EmbeddedServer))
+    learnt = _learnt_limits(opened, plans) if has_credentials else {}
+    if json:
+        output.print_json([_describe(planned, test, learnt) for planned in plans for test in planned.tests])
     else:
-        has_credentials = not (opened.gcp_credentials and isinstance(server, EmbeddedServer))
         history = _history(opened, plans) if has_credentials else []
         for planned in plans:
-            _show(planned, [each for each in history if each.suite in (planned.definition.name, "")])
+            _show(planned, [each for each in history if each.suite in (planned.definition.name, "")], learnt)
+
+
+def _learnt_limits(site: Site, plans: "list[Plan]") -> Learnt:
+    """Return the stall limits that are learnt, as far as they can be read in a few seconds."""
+    learnt: Learnt = {}
+
+    def read() -> None:
+        for planned in plans:
+            learnt.update(silences.learnt_limits(site, planned.definition.name, planned.tests))
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    reader.join(HISTORY_SECONDS)
+    return learnt
 
 
 def _history(site: Site, plans: "list[Plan]") -> list[Result]:
@@ -122,7 +140,8 @@ def _manifests(plans: "list[Plan]") -> dict[str, Any]:
     return {test.id: first.site.backend(test.target).render(first.preview(test)) for test in first.tests}
 
 
-def _describe(planned: "Plan", test: Test) -> dict[str, Any]:
+def _describe(planned: "Plan", test: Test, learnt: Learnt) -> dict[str, Any]:
+    stall = test.stall_timeout or learnt.get((planned.definition.name, test.id))
     return {
         "suite": planned.definition.name,
         "team": planned.definition.team,
@@ -133,6 +152,7 @@ def _describe(planned: "Plan", test: Test) -> dict[str, Any]:
         "replicas": test.replicas,
         "image": test.image,
         "timeout_minutes": test.timeout.total_seconds() / 60,
+        **({"stall_timeout_minutes": stall.total_seconds() / 60} if stall else {}),
         "after": test.after,
         "needs": test.needs,
         "env": test.env,
@@ -141,7 +161,7 @@ def _describe(planned: "Plan", test: Test) -> dict[str, Any]:
     }
 
 
-def _show(planned: "Plan", history: list[Result]) -> None:
+def _show(planned: "Plan", history: list[Result], learnt: Learnt) -> None:
     suite = planned.definition
     schedule = f"cron {suite.cron}" if suite.cron else "no schedule"
     title = f"{suite.name}: {text.count(len(planned.tests), 'test')}, team {suite.team}, {schedule}"
@@ -154,6 +174,9 @@ def _show(planned: "Plan", history: list[Result]) -> None:
             "accelerator": test.accelerator or "",
             "replicas": str(test.replicas),
             "timeout": text.duration(test.timeout),
+            "stall": f"{text.duration(limit)}, learnt"
+            if (limit := learnt.get((suite.name, test.id)))
+            else text.duration(test.stall_timeout),
             "after": ", ".join(test.after),
             "needs": ", ".join(test.needs),
         }

@@ -15,6 +15,7 @@ from seatrial.history.nights import blames_the_test, is_unchanged
 from seatrial.judge.checks import describe_exception
 from seatrial.orchestration.signals import cancel_behind, signal_behind, uninterrupted
 from seatrial.records.run_record import Entry
+from seatrial.records.silences import learnt_limit
 from seatrial.spec.errors import BadInput, InfraError, StepsError
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
@@ -102,6 +103,7 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         trial=run.labels.trial,
         workdir=run.labels.workdir,
         keep=run.labels.keep,
+        learnt_stall=await asyncio.to_thread(learnt_limit, run.site, run.labels.suite, test),
         needs=tuple([await _output_of(run, test, id) for id in test.needs]),
     )
     written = run.tests[test.id]

@@ -13,6 +13,7 @@ from seatrial.engine.prelude import Reports
 from seatrial.records.logs import format_1_folder, log_folder, log_url, logs_among, masks_url
 from seatrial.spec.events import Output
 from seatrial.spec.masking import Masker
+from seatrial.spec.stall import Silence
 from seatrial.spec.workload import Workload
 from seatrial.storage import parts
 
@@ -65,7 +66,7 @@ class LogWriter:
         self._failed = False
         self._storing = threading.Lock()  # a follower that was cancelled may still be flushing
         self.cursors: dict[str, str] = {}  # of what has been added, whether or not it is stored
-        self.last_output: float | None = None  # the backend's time of it, in seconds
+        self.silence = Silence()  # which `Timeouts` keeps up to date
         self.reports = Reports()
 
     def resume(self) -> dict[str, str]:
@@ -73,7 +74,7 @@ class LogWriter:
         saved = {}
         with suppress(ValueError):  # without its cursors, each log is replayed from its start
             saved = json.loads(storage.read(self._checkpoint) or "{}")
-        self.last_output = saved.get("last_output")
+        self.silence = Silence.model_validate(saved)
         self.reports = Reports.model_validate(saved.get("reports", {}))
         if saved.get("logs"):
             self._folder = saved.get("folder", format_1_folder(self._output))
@@ -101,7 +102,6 @@ class LogWriter:
         masked = self._take(log, safe)
         if not log.held and not log.cut_short:
             log.resume = (log.text.length, output.cursor, log.masks.length)
-        self.last_output = max(self.last_output or 0, output.at.timestamp())
         return masked
 
     def _open(self, name: str) -> _Log:
@@ -136,7 +136,7 @@ class LogWriter:
             return
         saved = {
             "folder": self._folder,
-            "last_output": self.last_output,
+            **self.silence.model_dump(mode="json"),
             "logs": {name: log.resume for name, log in self._logs.items()},
             "reports": self.reports.model_dump(),
         }

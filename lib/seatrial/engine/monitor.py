@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
 from seatrial import clock
 from seatrial.engine.attempts import entry_of
 from seatrial.engine.early_stop import EarlyStop
+from seatrial.engine.hook import DUMP, DUMP_SECONDS
 from seatrial.engine.logs import LogWriter
 from seatrial.engine.progress import ProgressReporter
 from seatrial.engine.run import Run
@@ -22,6 +23,7 @@ from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, Interrupted, Output, Started, Tick, Waiting
 from seatrial.spec.outcome import Outcome
 from seatrial.spec.workload import Workload
+from seatrial.triage.stacks import group
 
 T = TypeVar("T")
 
@@ -81,8 +83,7 @@ async def _follow(
     if until and await until.in_stored_logs(logs.urls, logs.lengths):
         leave_open()
         return None
-    last_output = datetime.fromtimestamp(logs.last_output, UTC) if logs.last_output else None
-    timeouts = Timeouts(workload.test, workload.created_at, last_output)
+    timeouts = Timeouts(workload.test, workload.created_at, workload.learnt_stall, logs.silence)
     progress = ProgressReporter(workload.test.id)
     early = EarlyStop(workload, masker, logs.urls)
     stopped = {}
@@ -137,16 +138,23 @@ async def _follow(
         raise
     finally:
         early.close()
+    if timeouts.has_timed_out:
+        leave_open()
+        with suppress(Exception):  # whatever goes wrong, the verdict and the delete must follow
+            async with asyncio.timeout(DUMP_SECONDS):
+                take = partial(logs.reports.take, "", mask=masker.text)
+                await backend.execute(workload, DUMP, take)
     if trouble := await asyncio.to_thread(logs.finish):
         with suppress(OSError):
             await _with_storage_retries(logs.flush, LAST_FLUSH)
             trouble = await asyncio.to_thread(logs.finish)
     await asyncio.to_thread(packages.save, workload, logs.reports.packages)
     run.warnings.pending[workload.test.id] += logs.reports.warnings
-    if stopped or timeouts.has_timed_out:
+    if stopped:
         leave_open()
     ended = {"logs": logs.urls, "log_trouble": trouble, "scripts": logs.reports.scripts}
-    return timeouts.outcome().model_copy(update=ended | stopped)
+    stacks = {"stacks": tuple(group(logs.reports.stacks.values()))}
+    return timeouts.outcome().model_copy(update=ended | stopped | stacks)
 
 
 async def _with_storage_retries(call: Callable[[], T], backoff: Backoff = STORAGE_OUTAGE) -> T:

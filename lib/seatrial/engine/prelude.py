@@ -1,4 +1,4 @@
-"""Have a test's scripts report their Python packages and the command that failed.
+"""Have a test's scripts report their Python packages, their stacks and the command that failed.
 
 A prelude of bash runs before each script. The log is the only channel that every backend has, so the prelude
 prints its reports there as marked lines, which `Reports` takes out before the log is stored.
@@ -10,14 +10,19 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
+from seatrial.engine.hook import DUMP, HOOK
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.spec.workload import Workload
+from seatrial.triage.stacks import Stack
 
-MAX_PACKAGES = 5000
+MAX_PACKAGES, MAX_PYTHONS, MAX_STACKS = 5000, 20, 20_000
 MAX_REPORT_BYTES = 4096  # a pipe never mixes a write of this size with another process's
 _MARK = b"\x1eseatrial "
-_REPORT = re.compile(re.escape(_MARK) + rb"(packages|failed|elsewhere) ([^\n\x1e]*)\n")
+_REPORT = re.compile(re.escape(_MARK) + rb"(packages|failed|elsewhere|stack|run) ([^\n\x1e]*)\n")
 _FAILED = re.compile(r"(\d{1,9}) (\d{1,9}) (\d{1,9}) (.*)")
+_STACK = re.compile(r"(\d{1,9}) (\d{1,9}) (?:(\d{1,9})|\S*) (.*)")
+# A Python that is started so does not load the hook. Others might, and be taken for the one that trains.
+_WITHOUT_HOOK = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\bpython[\d.]* +-\w*[IES]\b")
 
 # Stderr is moved to 9, so that `set -x` traces none of this. ERR knows the line; EXIT also sees an `exit`.
 _PRINT = (
@@ -27,22 +32,20 @@ _PRINT = (
 _ON_ERROR = (
     f"{{ [[ $- != *e* ]] || ((BASH_SUBSHELL)) || {_PRINT.format(line='$LINENO')} || :; }} 9>&2 2>/dev/null"
 )
-_ON_EXIT = f"{{ (($? == 0)) || {_PRINT.format(line=0)} || :; }} 9>&2 2>/dev/null"
+_REMOVE_HOOK = '[[ -z ${_seatrial_hook:-} ]] || rm -rf "$_seatrial_hook" || :'
+_ON_EXIT = f"{{ (($? == 0)) || {_PRINT.format(line=0)} || :; {_REMOVE_HOOK}; }} 9>&2 2>/dev/null"
+# A backend that sets _SEATRIAL_FOLDER removes it, and so the hook of a script that was killed.
+_ADD_HOOK = (
+    '_seatrial_hook=$(mktemp -d "${_SEATRIAL_FOLDER:-${TMPDIR:-/tmp}}/seatrial-XXXXXX") && '
+    'printf %s "$SEATRIAL_HOOK" >"$_seatrial_hook/sitecustomize.py" && '
+    'export PYTHONPATH="$_seatrial_hook${PYTHONPATH:+:$PYTHONPATH}"'
+)
+# Only a host whose hook knows where the log is lists packages.
+_NAME_LOG = (
+    "[[ $SEATRIAL_HOST_INDEX == 0 ]] && _seatrial_log=$(readlink /proc/$$/fd/1) && "
+    'echo "$$ $PPID $_seatrial_log" >"$_seatrial_hook/log"'
+)
 
-# It reads the names of folders, since importlib.metadata takes seconds in a large image.
-_LIST_PACKAGES = """\
-import os, sys
-found = {"python": sys.version.split()[0]}
-for folder in filter(os.path.isdir, sys.path):
-    for entry in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else ():
-        stem, kind = os.path.splitext(entry)
-        if kind in (".dist-info", ".egg-info") and "-" in stem:
-            name, version = stem.split("-")[:2]
-            found.setdefault(name.lower().replace("_", "-"), version)
-pins = ["==".join(pair) for pair in found.items()]
-for at in range(0, len(pins), 25):
-    os.write(9, ("\\x1eseatrial packages %s\\n" % " ".join(pins[at : at + 25])).encode())
-"""
 # Python looks beside a script, and not in the current folder, so an installed copy may hide the workdir's.
 _FIND_ELSEWHERE = """\
 import sys
@@ -62,25 +65,29 @@ def with_prelude(workload: Workload) -> Workload:
     test = workload.test
     pythons = "python3 python" if re.search(r"\bpython3\s", test.run) else "python python3"
     traps = f"trap {shlex.quote(_ON_ERROR)} ERR; trap {shlex.quote(_ON_EXIT)} EXIT"
-    programs = {_LIST_PACKAGES: 0.8} | ({_FIND_ELSEWHERE: 10} if workload.workdir else {})
-    calls = "".join(
-        f'timeout -s KILL {limit} "$1" -c {shlex.quote(code)}; ' for code, limit in programs.items()
-    )
-    packages = (
-        f"[[ $SEATRIAL_HOST_INDEX != 0 ]] || (set -- $(type -P {pythons}); {calls}:) "
-        "9>&2 </dev/null >/dev/null 2>&1 || :"
-    )
+    find = f'set -- $(type -P {pythons}); timeout -s KILL 10 "$1" -c {shlex.quote(_FIND_ELSEWHERE)}'
+    hook = _ADD_HOOK if _WITHOUT_HOOK.search(test.run) else f"{_ADD_HOOK} && {_NAME_LOG}"
+    steps = [
+        workload.workdir and f"[[ $SEATRIAL_HOST_INDEX != 0 ]] || ({find}) 9>&2 </dev/null >/dev/null 2>&1",
+        test.setup and r"printf '\036seatrial run \n' >&2",
+        f"{{ {hook}; }} 2>/dev/null",
+    ]
 
     def prefixed(script: str, variables: str) -> str:
         # -E passes the trap into functions, and would do the same to an ERR trap of the script's own.
         inherit = "" if re.search(r"\bERR\b", script) else "set -E; "
         return f'{inherit}eval "{variables}"; {script}'
 
-    forget = "unset SEATRIAL_TRAPS SEATRIAL_PACKAGES"
+    variables = {
+        "SEATRIAL_PRELUDE": "; ".join(f"{step} || :" for step in steps if step),
+        "SEATRIAL_HOOK": HOOK,
+        "SEATRIAL_STACKS": DUMP,  # for a backend that ends a script at a timeout itself
+    }
+    variables["SEATRIAL_TRAPS"] = f"{traps}; unset SEATRIAL_TRAPS {' '.join(variables)}"
     changes = {
-        "env": test.env | {"SEATRIAL_TRAPS": f"{traps}; {forget}", "SEATRIAL_PACKAGES": packages},
+        "env": test.env | variables,
         "setup": test.setup and prefixed(test.setup, "$SEATRIAL_TRAPS"),
-        "run": prefixed(test.run, "$SEATRIAL_PACKAGES; $SEATRIAL_TRAPS"),
+        "run": prefixed(test.run, "$SEATRIAL_PRELUDE; $SEATRIAL_TRAPS"),
     }
     return workload.model_copy(update={"test": test.model_copy(update=changes)})
 
@@ -88,7 +95,9 @@ def with_prelude(workload: Workload) -> Workload:
 class Reports(BaseModel):
     """What the preludes of one attempt have reported. This is a stored format."""
 
-    packages: dict[str, str] = {}
+    packages: dict[str, str] = {}  # of all Pythons that ran; versions that differ are joined by commas
+    pythons: dict[str, dict[str, str]] = {}  # the packages of each
+    stacks: dict[str, Stack] = {}  # by host and process
     scripts: dict[str, ScriptEnd] = {}  # by the name of the log
     elsewhere: dict[str, str] = {}  # where Python finds each package of the workdir, if not in the workdir
 
@@ -100,6 +109,15 @@ class Reports(BaseModel):
             for name, folder in self.elsewhere.items()
         ]
 
+    def _add_packages(self, report: str) -> None:
+        python, pins = report.partition(" ")[0], dict(re.findall(r"(\S+)==(\S+)", report))
+        if python in self.pythons or len(self.pythons) < MAX_PYTHONS:
+            self.pythons.setdefault(python, {}).update(pins)
+            for name in pins:
+                self.packages[name] = ",".join(
+                    sorted({each[name] for each in self.pythons.values() if name in each})
+                )
+
     def take(self, log: str, data: bytes, mask: Callable[[str], str]) -> tuple[bytes, bytes]:
         """Record the reports in some output. Return the other output, and the start of an unfinished report."""
         if _MARK[:1] not in data:
@@ -107,7 +125,10 @@ class Reports(BaseModel):
         for kind, payload in _REPORT.findall(data):
             text = mask(payload.decode(errors="replace").rstrip("\r"))
             if kind == b"packages" and len(self.packages) < MAX_PACKAGES:
-                self.packages |= dict(re.findall(r"(\S+)==(\S+)", text))
+                self._add_packages(text)
+            elif kind == b"stack" and len(self.stacks) < MAX_STACKS and (stack := _STACK.match(text)):
+                host, pid, rank, frames = stack.groups()
+                self.stacks[f"{host} {pid}"] = Stack(int(host), int(rank) if rank else None, frames)
             elif kind == b"elsewhere" and len(self.elsewhere) < 10:
                 self.elsewhere |= dict(re.findall(r"(\S+) (.+)", text))
             elif kind == b"failed" and log not in self.scripts and (failed := _FAILED.match(text)):

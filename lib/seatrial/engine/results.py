@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from seatrial import clock, storage
 from seatrial.engine.test_run import TestRun
 from seatrial.history.nights import is_flaky
-from seatrial.judge.differences import compare_with_earlier_images, since_last_pass
+from seatrial.judge.differences import compare_with_earlier_images, settings_since_last_pass, since_last_pass
 from seatrial.judge.incidents import is_in_incident
 from seatrial.records import packages
 from seatrial.records.history_writer import HistoryWriter
@@ -23,7 +23,7 @@ from seatrial.spec.names import fingerprint
 from seatrial.spec.result import Result, Verdict
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
-from seatrial.spec.workload import Workload
+from seatrial.spec.workload import Workload, result_file
 
 if TYPE_CHECKING:
     from seatrial.engine.run import Run
@@ -40,6 +40,13 @@ async def in_slow_thread(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function that may block for long, in a thread that no delete needs."""
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(_SLOW_THREADS, copy_context().run, function, *arguments)
+
+
+def _with_texts(night: Result) -> Result:
+    """Return an earlier result as its file has it, since those in memory lack their texts."""
+    with suppress(OSError, ValueError):
+        return Result.model_validate_json(storage.read(result_file(night.output or "")) or "")
+    return night
 
 
 def error_fields(error: Exception) -> dict[str, Any]:
@@ -215,4 +222,8 @@ class Results:
             past = await in_slow_thread(self._run.baselines.past, test)
             load = partial(packages.load, self._run.site.output_root)
             changes = await in_slow_thread(since_last_pass, result, past, load) + changes
+            if result.texts:
+                passes = [night for night in past if night.passed][-2:]
+                passes = [await in_slow_thread(_with_texts, night) for night in passes]
+                changes += settings_since_last_pass(result, passes)
         return tuple(changes)

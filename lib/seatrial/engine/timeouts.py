@@ -4,18 +4,25 @@ from datetime import datetime
 
 from seatrial.spec.events import Event, HostExit, Interrupted, Output, Started, Tick, Waiting
 from seatrial.spec.outcome import Outcome, Timeout
+from seatrial.spec.stall import Silence, StallLimit, stall_limit
 from seatrial.spec.test import Test
 
 
 class Timeouts:
     """Takes one workload's events in order. Timeouts are checked at a `Tick`, when no earlier event can come."""
 
-    def __init__(self, test: Test, created_at: datetime, last_output: datetime | None = None) -> None:
-        self._test = test
+    def __init__(
+        self,
+        test: Test,
+        created_at: datetime,
+        learnt: StallLimit | None = None,
+        silence: Silence | None = None,
+    ) -> None:
+        self._test, self._silence = test, silence or Silence()
+        self._stall = stall_limit(test.stall_timeout, learnt)
         self._now = created_at
         self._waiting = Waiting(created_at, "")
         self._started: Started | None = None
-        self._last_output = last_output
         self._exits: dict[int, HostExit] = {}
         self._expired: Timeout | None = None
         self._interrupted: Interrupted | None = None
@@ -37,7 +44,8 @@ class Timeouts:
             case Started():
                 self._started = event
             case Output():
-                self._last_output = max(self._last_output or event.at, event.at)
+                output = event.data if event.log.startswith("host-") else b""
+                self._silence.add(self._started.at if self._started else event.at, event.at, output)
             case HostExit():
                 self._exits[event.host] = event
                 self._now = max(self._now, event.at)
@@ -55,10 +63,7 @@ class Timeouts:
             return None
         if self._now - self._started.at > test.timeout:
             return "timeout"
-        last_output = max(self._last_output or self._started.at, self._started.at)
-        return (
-            "stall_timeout" if test.stall_timeout and self._now - last_output > test.stall_timeout else None
-        )
+        return "stall_timeout" if self._silence.exceeds(self._stall, self._started.at, self._now) else None
 
     def outcome(self) -> Outcome:
         started, exits = self._started, tuple(self._exits.values())
@@ -67,12 +72,17 @@ class Timeouts:
             e for e in exits if e.reason == "deadline" or (started and e.at - started.at > self._test.timeout)
         ]
         ended_by_itself = exits and not self.is_over
+        ended_at = max(exit.at for exit in exits) if ended_by_itself else self._now
+        silence, stalled = self._silence, self._expired == "stall_timeout"
         return Outcome(
             started_at=started.at if started else None,
-            ended_at=max(exit.at for exit in exits) if ended_by_itself else self._now,
+            ended_at=ended_at,
             hosts=started.hosts if started else 0,
             exits=exits,
             expired=self._expired or ("timeout" if late else None),
             interrupted=self._interrupted,
             waiting_for=None if started else self._waiting.reason,
+            stall=self._stall if stalled else None,
+            in_start_up=bool(stalled and started and silence.is_start_up(started.at)),
+            longest_silence=max(silence.longest, silence.length(started.at, ended_at)) if started else None,
         )

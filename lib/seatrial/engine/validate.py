@@ -1,5 +1,6 @@
 """Read an attempt's metrics and logs, apply its checks, and make its result."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,6 +15,7 @@ from seatrial.engine.run import Run
 from seatrial.judge.checks import guarded, judge, unasked_failures
 from seatrial.judge.verdict import decide
 from seatrial.metrics.sources import read
+from seatrial.records import silences
 from seatrial.records.curves import reference_curves, save_curves
 from seatrial.records.logs import UnmaskedLogs, last_lines, lines, read_log, sibling
 from seatrial.records.run_record import Entry
@@ -27,7 +29,7 @@ from seatrial.spec.series import Evidence, Reading, measure
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line, shortened
 from seatrial.spec.workload import Workload
-from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, examine
+from seatrial.triage.diagnosis import EXCERPT_BYTES, Diagnosis, around_step, examine
 from seatrial.triage.root_cause import TIMED_OUT, PassedLog
 
 T = TypeVar("T")
@@ -65,6 +67,9 @@ async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
     if entry.interrupts and result.verdict == "error" and result.exit_code:
         # The fault in its log is the one that the test itself caused with `interrupt`.
         changes |= {"verdict": "failed", "blame": "test", "retry": False}
+    if result.passed and outcome.longest_silence is not None and (result.unrecorded or not result.trial):
+        add = in_slow_thread(silences.add_pass, run.site, workload, outcome.longest_silence)
+        await run.warnings.warn_on_error(test.id, "note its longest silence", add)
     return result.model_copy(update=changes)
 
 
@@ -124,6 +129,10 @@ def _judge(
     finding = _triage(run, workload.test, outcome, warnings)
     decision = decide(workload.test, outcome, readings, checks, finding)
     masker, failed_a_check = run.masker, decision.verdict == "failed" and not finding
+    excerpt = end_of_log(log)[-EXCERPT_BYTES:] if failed_a_check else _excerpt(finding, masker)
+    if log and decision.cause == "numerics" and (step := re.search(r" at step (\d+)", decision.headline)):
+        with suppress(OSError):
+            excerpt = around_step(lines(read_log(log)), int(step[1])) or excerpt
     return run.results.of_attempt(
         workload,
         **asdict(decision),
@@ -134,8 +143,9 @@ def _judge(
         started_at=outcome.started_at,
         ended_at=outcome.ended_at,
         log=outcome.logs.get(finding.log, log) if finding else log,
-        excerpt=end_of_log(log)[-EXCERPT_BYTES:] if failed_a_check else _excerpt(finding, masker),
+        excerpt=excerpt,
         new_lines=[masker.text(line) for line in finding.new_lines] if finding else (),
+        stacks=[str(group) for group in outcome.stacks],
         warnings=warnings,
     )
 

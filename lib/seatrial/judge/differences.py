@@ -1,6 +1,10 @@
 """Say what has changed since a failing test last passed, which is where to look first."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
 from statistics import median
 
 from seatrial.history.nights import BASELINE_NIGHTS, Packages
@@ -11,6 +15,11 @@ from seatrial.spec.text import shortened
 MAX_NAMED = 8  # packages, or fields of the definition
 # These are named first, as the likeliest culprits.
 _FRAMEWORKS = ("jax", "libtpu", "torch", "tensorflow", "python", "nvidia", "triton", "flax", "orbax", "numpy")
+# A date with its time and what follows, as in run names; Trainer's form of that; and an object's address.
+_DIFFERS_EVERY_RUN = (
+    r"\d{4}-\d\d-\d\d[-_T]\d\d[\w:.-]*|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d[\w.-]*|\b0x[0-9a-f]{8,}"
+)
+_OF_THE_RUN = re.compile(r"\b(run_(name|id)|(output|logging|tensorboard|metrics|checkpoint)_dir)$")
 
 
 def since_last_pass(result: Result, past: Sequence[Result], packages: Packages) -> list[str]:
@@ -29,6 +38,42 @@ def since_last_pass(result: Result, past: Sequence[Result], packages: Packages) 
     if later := changes_between(nights[first], result, packages):
         lines.append(f"changed after that: {'; '.join(later)}")
     return lines
+
+
+def settings_since_last_pass(result: Result, passes: Sequence[Result]) -> list[str]:
+    """Describe the trainer's settings that differ from the last pass's. `passes` are oldest first."""
+    changed = _changed_settings(passes[-1], result, *passes[-2:-1]) if passes else []
+    return [f"its trainer's settings changed since {passes[-1].date}: {_listed(changed)}"] if changed else []
+
+
+def _changed_settings(before: Result, after: Result, earlier: Result | None = None) -> list[str]:
+    """Describe the settings that differ, but for those that had also changed between `earlier` and `before`."""
+    old, new, older = _settings(before), _settings(after), _settings(earlier) if earlier else {}
+    names = [name for name in sorted({*old, *new}) if old and new and old.get(name) != new.get(name)]
+    steady = [name for name in names if name not in older or older[name] == old.get(name) or name not in new]
+    return [_changed(name, old.get(name), new.get(name)) for name in steady]
+
+
+def _settings(result: Result) -> dict[str, str]:
+    """Return what a trainer wrote as TensorBoard text, less the names of the run. JSON is split by its keys."""
+    settings: dict[str, str] = {}
+    for tag, text in result.texts.items():
+        name, fields = tag.removesuffix("/text_summary"), None
+        with suppress(ValueError, RecursionError):
+            fields = json.loads(text)
+        if isinstance(fields, dict):
+            settings |= {
+                f"{name}.{key}": json.dumps(value, ensure_ascii=False) for key, value in fields.items()
+            }
+        else:
+            settings[name] = text
+    run_name = PurePosixPath(result.output or "").name or result.run_id
+    own = re.compile("|".join([re.escape(run_name), re.escape(result.run_id), _DIFFERS_EVERY_RUN]))
+    return {
+        name: " ".join(own.sub("…", text).split())
+        for name, text in settings.items()
+        if not _OF_THE_RUN.search(name)
+    }
 
 
 def first_bad_night(nights: Sequence[Result]) -> int:
@@ -71,6 +116,7 @@ def all_changes(before: Result, after: Result, packages: Packages) -> list[str]:
     if image_digest(before.image) != image_digest(after.image):
         lines.append(f"image: {before.image or 'none'} → {after.image or 'none'}")
     lines += [f"package {each}" for each in _changed_packages(packages(before), packages(after))]
+    lines += [f"setting {each}" for each in _changed_settings(before, after)]
     if before.spec and after.spec:
         lines += [f"definition: {each}" for each in _changed_fields(before.spec, after.spec, 300)]
     elif before.definition != after.definition:
@@ -117,10 +163,11 @@ def _describe(before: Result, after: Result, span: str, packages: Packages) -> s
         return f"what changed {span}, was not recorded"
     if changes := changes_between(before, after, packages):
         return f"changed {span}: {'; '.join(changes)}"
-    same = f"image, {'packages, ' if packages(before) and packages(after) else ''}definition, target"
+    are_known = packages(before) and packages(after)
+    same = f"image, {'packages, ' if are_known else ''}definition, target"
     code = "commit" if before.commit and after.commit else "suite file"
     caveat = ", but both runs had uncommitted changes" if before.dirty and after.dirty else ""
-    return f"the {same} and {code} are the same {span}{caveat}"
+    return f"the {same} and {code} are the same {span}{caveat}{'' if are_known else '; its packages are unknown'}"
 
 
 def _changed_packages(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:

@@ -6,15 +6,17 @@ from datetime import timedelta
 from math import isfinite
 
 from seatrial.spec.errors import Blame, Cause
-from seatrial.spec.events import HostExit
+from seatrial.spec.events import HostExit, host_of
 from seatrial.spec.outcome import Outcome, ScriptEnd
 from seatrial.spec.result import CheckResult, Verdict
 from seatrial.spec.series import Reading
+from seatrial.spec.stall import PASSES_TO_LEARN
 from seatrial.spec.test import Test
 from seatrial.spec.text import shortened
 from seatrial.triage.diagnosis import EXIT_MEANINGS, Diagnosis, with_meaning
 from seatrial.triage.patterns import Priority
 from seatrial.triage.root_cause import TIMED_OUT, is_check
+from seatrial.triage.stacks import describe
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ def decide(
         return _with_failed_cases(_decide_exit(test, failure, outcome, checks, finding), readings)
     if outcome.expired == "timeout":
         return _decide_timeout(f"timed out after {format_duration(test.timeout)}", outcome, finding)
-    if outcome.expired and test.stall_timeout:
-        return _decide_timeout(f"silent for {format_duration(test.stall_timeout)}", outcome, finding)
+    if outcome.expired:
+        return _decide_timeout(_describe_stall(outcome), outcome, finding)
     if not outcome.succeeded:
         clean = sum(exit.code == 0 for exit in outcome.exits)
         return Decision(
@@ -107,22 +109,43 @@ def _describe_silent_failure(finding: Diagnosis, code: int, script: str, end: Sc
     command = f"{f'line {end.line}, ' if end.line else ''}`{shortened(text, 120)}`"
     if lead and not meaning and not is_check(end):
         return [f"{lead} ({command})"]
-    return (
-        [command, with_meaning(lead, code)]
-        if meaning
-        else [f"{command}; last line: {lead}" if lead else command]
-    )
+    if meaning:
+        return [command, with_meaning(lead, code)]
+    return [
+        f"{command}; {'new since its last pass' if finding.is_new else 'last line'}: {lead}"
+        if lead
+        else command
+    ]
+
+
+def _describe_stall(outcome: Outcome) -> str:
+    if not (stall := outcome.stall):
+        return "silent for too long"
+    if stall.learnt_from is not None:
+        longest = format_duration(stall.learnt_from)
+        passes = f"its last {PASSES_TO_LEARN} passes, which were silent for {longest} at most"
+        return f"silent for {format_duration(stall.limit)}, a limit learnt from {passes}"
+    if outcome.in_start_up:
+        return f"silent for {format_duration(stall.start_up)} before its first line"
+    return f"silent for {format_duration(stall.limit)}"
 
 
 def _decide_timeout(what: str, outcome: Outcome, finding: Diagnosis | None) -> Decision:
-    if not (finding and finding.headline):
+    if not finding:
         return Decision("failed", what, "hang", "unclear", TIMED_OUT)
-    if finding.priority is None:
-        return Decision("failed", f"{what}; last line: {finding.headline}", "hang", "unclear", TIMED_OUT)
-    headline = f"{what}: {_host_prefix(finding, outcome)}{finding.headline}"
-    if finding.priority <= Priority.AMBIGUOUS:
-        return Decision("failed", headline, "hang", "unclear", TIMED_OUT, finding.retry)
-    return _decide_from_finding(headline, finding, TIMED_OUT)
+    line = f"{_host_prefix(finding, outcome)}{finding.headline}"
+    if finding.priority is not None and finding.priority > Priority.AMBIGUOUS:
+        return _decide_from_finding(f"{what}: {line}", finding, TIMED_OUT)
+    if outcome.stacks:
+        what += f": {describe(outcome.stacks)}"
+    if finding.priority is not None:
+        what += f": {line}"
+    elif finding.headline:
+        what += f"; last line: {finding.headline}"
+    what += "" if outcome.stacks else "; no stacks"
+    return Decision(
+        "failed", what, "hang", "unclear", TIMED_OUT, finding.priority is not None and finding.retry
+    )
 
 
 def _decide_from_finding(headline: str, finding: Diagnosis, exit_code: int) -> Decision:
@@ -131,8 +154,8 @@ def _decide_from_finding(headline: str, finding: Diagnosis, exit_code: int) -> D
 
 
 def _host_prefix(finding: Diagnosis, outcome: Outcome) -> str:
-    names = {exit.log: f"host {exit.host}" for exit in outcome.exits}
-    return f"{names.get(finding.log, finding.log)}: " if outcome.hosts > 1 else ""
+    host = host_of(finding.log)
+    return f"{finding.log if host is None else f'host {host}'}: " if outcome.hosts > 1 else ""
 
 
 def _decide_from_checks(

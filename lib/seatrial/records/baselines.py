@@ -49,7 +49,7 @@ class Baselines:
         self._reading = threading.Lock()
 
     def past(self, test: Test) -> list[Result]:
-        """Return the test's earlier nights, oldest first; with no `NoRegression`, only its last pass.
+        """Return the test's earlier nights, oldest first; with no `NoRegression`, only its last two passes.
 
         The history is read once for all tests with a `NoRegression`, and once for all without.
         """
@@ -118,7 +118,7 @@ class Baselines:
                 result.model_copy(update={"measurements": measurements, "texts": {}, "excerpt": ""})
             )
             if not metrics:
-                nights[:] = nightly(nights)[-1:]
+                nights[:] = nightly(nights)[-2:]
         return {id: nightly(results) for id, results in found.items()}
 
 

@@ -30,7 +30,7 @@ def comparison(root: str, before: Result, after: Result) -> dict[str, Any]:
         "runs": [_run(before), _run(after)],
         "metrics": {
             name: [number(before.metrics.get(name)), number(after.metrics.get(name))]
-            for name in sorted({*before.metrics, *after.metrics})
+            for name in _metric_names(before, after)
         },
         "changes": changes,
     }
@@ -47,10 +47,18 @@ def rows(before: Result, after: Result) -> list[dict[str, str]]:
         ("commit", *((each.commit or "")[:12] + " (dirty)" * each.dirty for each in (before, after)), ""),
     ]
     old, new = before.metrics, after.metrics
-    for name in sorted({*old, *new}):
+    for name in _metric_names(before, after):
         values = [f"{each[name]:.6g}" if name in each else "none" for each in (old, new)]
         table.append((name, *values, _change(old.get(name), new.get(name))))
     return [dict(zip(("", "before", "after", "change"), row, strict=True)) for row in table if any(row[1:])]
+
+
+def _metric_names(before: Result, after: Result) -> list[str]:
+    """Return the labels of both runs' metrics, those that a check judges first."""
+    checked = {check.metric for check in (*before.checks, *after.checks)}
+    found = (*before.measurements, *after.measurements)
+    ranked = {(checked.isdisjoint({each.metric, each.label}), each.label) for each in found}
+    return [label for _, label in sorted(ranked)]
 
 
 def _run(result: Result) -> dict[str, Any]:

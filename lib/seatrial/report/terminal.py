@@ -37,6 +37,7 @@ def evidence(result: Result) -> list[str]:
     lines = [c.message for c in result.checks if not c.passed and c.message not in result.headline]
     lines = [one_line(line) for line in lines[:LOG_LINES]]
     lines += map(one_line, result.changes)
+    lines += [f"stack of {one_line(line, 600)}" for line in result.stacks]
     lines += [f"new: {one_line(line)}" for line in result.new_lines]
     if result.quarantine:
         lines.append(one_line(f"in quarantine: {result.quarantine}"))

@@ -72,6 +72,7 @@ class Site(BaseModel):
         notify: For each team, its notification block, as TYPE/NAME. "*" stands for all other teams.
         gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
         endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
+        learn_stall_timeout: Whether a test with no `stall_timeout` gets one from its passes.
         image_timeout: How long to wait for a nightly image that is not pushed yet.
         janitor_grace: How long the janitor spares a workload after its run has ended.
         retries: How often a test is tried again after a fault of the infrastructure.
@@ -91,6 +92,7 @@ class Site(BaseModel):
     notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
     gcp_credentials: str | None = None
     endpoints: dict[str, str] = Field(default_factory=dict)
+    learn_stall_timeout: bool = True
     image_timeout: Duration = timedelta(hours=2)
     janitor_grace: Duration = timedelta(minutes=15)
     retries: int = Field(default=2, ge=0, le=10)

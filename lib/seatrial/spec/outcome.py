@@ -1,11 +1,12 @@
 """How a workload ended, before anyone judges it."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from seatrial.spec.events import HostExit, Interrupted, host_of
+from seatrial.spec.stall import StallLimit
 from seatrial.spec.text import one_line
 
 Timeout = Literal["timeout", "queue_timeout", "stall_timeout"]
@@ -38,6 +39,22 @@ class ScriptEnd(BaseModel):
         return not self.last_pid < pid < self.first_pid
 
 
+class StackGroup(BaseModel):
+    """The Python processes of a workload that had the same stack when it timed out."""
+
+    model_config = ConfigDict(frozen=True)
+
+    who: str  # such as "ranks 0, 2"
+    count: int
+    summary: str  # who is where, in a few words
+    frames: tuple[str, ...] = ()  # innermost first
+    waits: bool = False  # for its peers
+    is_helper: bool = False  # a launcher, or a loader's worker
+
+    def __str__(self) -> str:
+        return f"{self.who}{' (helper)' * self.is_helper}: {' < '.join(self.frames) or 'no answer'}"
+
+
 class Outcome(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -52,6 +69,10 @@ class Outcome(BaseModel):
     logs: dict[str, str] = {}  # a log's name to its stored file
     scripts: dict[str, ScriptEnd] = {}  # by the name of the log of each script that failed
     log_trouble: str | None = None  # why the stored logs are not whole
+    stall: StallLimit | None = None  # the limit that it exceeded
+    in_start_up: bool = False  # whether its script had then printed nothing
+    longest_silence: timedelta | None = None
+    stacks: tuple[StackGroup, ...] = ()
 
     @property
     def host_logs(self) -> dict[str, str]:

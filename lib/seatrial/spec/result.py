@@ -98,6 +98,7 @@ class Result(_Stored):
     quarantine: str | None = None  # the reason, if it was in quarantine that night
     excerpt: str = ""  # the log around the failure
     new_lines: tuple[str, ...] = ()  # near the end of a failed log, and not in the last passing log
+    stacks: tuple[str, ...] = ()  # after a timeout: each group of processes, and its frames
     link: str | None = None  # to its run in Prefect's UI
     after: tuple[str, ...] = ()  # the tests that came before it in its chain
     lost_seconds: float = 0  # for which this run's earlier attempts ran

@@ -72,6 +72,7 @@ class Test(Spec):
     timeout: Duration = timedelta(hours=1)
     queue_timeout: Duration = timedelta(hours=5)
     stall_timeout: Duration | None = None
+    learn_stall_timeout: bool = True
     after: TestIds = ()
     needs: TestIds = ()
     metrics: Annotated[tuple[AnySource, ...], Listed] = ()

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from seatrial.spec.names import distinct_slug, fingerprint, workload_name
 from seatrial.spec.sources import Source
+from seatrial.spec.stall import StallLimit
 from seatrial.spec.target import AnyTarget
 from seatrial.spec.test import Test
 
@@ -45,6 +46,7 @@ class Workload(BaseModel):
     trial: bool = False
     workdir: Workdir | None = None
     keep: dt.timedelta | None = None  # how long its hardware is held if it fails
+    learnt_stall: StallLimit | None = None
 
     @property
     def name(self) -> str:
@@ -61,8 +63,7 @@ class Workload(BaseModel):
 
     @property
     def result_file(self) -> str:
-        """Return where the attempt's result goes: beside its output folder, which is its script's alone."""
-        return f"{self.output.removesuffix('/')}.result.json"
+        return result_file(self.output)
 
     @property
     def shared(self) -> str:
@@ -108,6 +109,11 @@ class Workload(BaseModel):
             "needs": "".join(self.needs[:1]),
         }
         return PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+
+def result_file(output: str) -> str:
+    """Return where an attempt's result goes: beside its output folder, which is its script's alone."""
+    return f"{output.removesuffix('/')}.result.json"
 
 
 def dated(image: str | None, date: dt.date) -> str | None:

@@ -220,7 +220,9 @@ class BackendContract(BackendFixtures):
 
     async def test_the_prelude_reports_packages_and_the_failed_command(self, backend, describe):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        workload = describe("echo checking\ntest -e /missing", setup="echo ready", env={"PATH": path})
+        workload = describe(
+            "python3 -c 'print(\"checking\")'\ntest -e /missing", setup="echo ready", env={"PATH": path}
+        )
         await backend.provision(with_prelude(workload), {})
         reports = Reports()
         output, _ = reports.take("log", printed(await follow(backend, workload)), str)

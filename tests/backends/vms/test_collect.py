@@ -62,7 +62,7 @@ class TestEndings(OnTpus):
     @pytest.mark.slow
     @pytest.mark.parametrize("clock", ["timeout", "stall_timeout"])
     async def test_before_a_clock_ends_the_workload(self, vms, backend, connect, start, clock):
-        script = f"{KEEP}; trap 'echo last words; exit 0' TERM; sleep 300 & wait"
+        script = f"{KEEP}; trap 'echo last words; exit 0' TERM; echo begun; sleep 300 & wait"
         workload = await start(script, hosts=2, options=OPTIONS, **{clock: timedelta(seconds=2)})
         outcome, events = await outcome_of(backend, workload)
         assert (outcome.expired, outcome.succeeded) == (clock, False)

@@ -134,6 +134,15 @@ class Proxy:
         """The response, or None to cut the connection."""
         url = URL(self.plane.url + request.raw_path, encoded=True)
         headers = pick(request.headers, "Authorization", "Accept", "Content-Type", "User-Agent")
+        if protocols := request.headers.get("Sec-WebSocket-Protocol"):  # an exec, with no input
+            async with self.session.ws_connect(
+                url, headers=headers, protocols=protocols.split(", ")
+            ) as source:
+                await (socket := web.WebSocketResponse(protocols=[source.protocol])).prepare(request)
+                async for message in source:
+                    await socket.send_bytes(message.data)
+                await socket.close()
+                return socket
         async with self.session.request(
             request.method, url, headers=headers, data=record.body or None
         ) as upstream:

@@ -1,9 +1,9 @@
-"""Act on a running workload: keep its pods after a failure, or kill one host's pod on purpose."""
+"""Act on a running workload: run a script in its pods, keep them after a failure, or kill one host's pod on purpose."""
 
 import asyncio
 import math
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Self
 
@@ -46,6 +46,18 @@ async def _as_it_is(kube: Kube, kind: str, workload: Workload) -> tuple[ObjectCa
     now, group.attempt = await kube.time(), group.latest_attempt
     group.update(False, now)
     return cache, group, now
+
+
+async def execute(
+    kube: Kube, kind: str, workload: Workload, script: str, on_output: Callable[[bytes], object]
+) -> None:
+    async def on_host(host: Host) -> None:
+        command = ["bash", "-c", f"SEATRIAL_HOST_INDEX={host.index}; {script}"]
+        on_output(await kube.exec(host.pod.name, host.container, command))
+
+    _, group, _ = await _as_it_is(kube, kind, workload)
+    running = [host for host in group.hosts.values() if host.pod.state(host.container, "running")]
+    await asyncio.gather(*map(on_host, running), return_exceptions=True)  # the others may still answer
 
 
 async def keep(kube: Kube, kind: str, workload: Workload, until: datetime) -> list[str]:

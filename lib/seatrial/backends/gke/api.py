@@ -6,7 +6,7 @@ import os
 import resource
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -211,6 +211,29 @@ class Kube:
     async def list(self, kind: str, selector: str, **query: str) -> list[Json]:
         found = await self.call("GET", await self.path(kind), params={"labelSelector": selector, **query})
         return list(found["items"] or [])
+
+    async def exec(self, pod: str, container: str, command: Sequence[str]) -> bytes:
+        """Run a command in a container, and return its standard output."""
+        from websockets import Subprotocol, connect
+
+        access = await self._get_access()
+        query = httpx.QueryParams({"container": container, "command": command, "stdout": "true"})
+        url = f"{access.server.rstrip('/')}/{await self.path('Pod', pod, 'exec')}?{query}"
+        tls: Json = {"ssl": access.tls} | ({"server_hostname": access.tls_name} if access.tls_name else {})
+        authorization = await access.authorization(None)
+        output = b""
+        async with connect(
+            url.replace("http", "ws", 1),
+            subprotocols=[Subprotocol("v5.channel.k8s.io"), Subprotocol("v4.channel.k8s.io")],
+            additional_headers={"Authorization": authorization} if authorization else {},
+            proxy=access.proxy or True,
+            close_timeout=1,
+            **tls if url.startswith("https") else {},
+        ) as socket:
+            # A message starts with its channel: 1 is standard output, and 3 the status at the end.
+            while (message := await socket.recv(decode=False))[:1] != b"\3" or len(message) == 1:
+                output += message[1:] if message[:1] == b"\1" else b""
+        return output
 
     async def send(self, method: str, path: str, **request: Any) -> httpx.Response:
         """Send a request once."""

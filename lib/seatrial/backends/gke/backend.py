@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from seatrial.backends.base import Finding, Request, Resource, finding_for
 from seatrial.backends.gke import api, manifests
-from seatrial.backends.gke.actions import interrupt, keep
+from seatrial.backends.gke.actions import execute, interrupt, keep
 from seatrial.backends.gke.api import GKE_API, GRANT, GROUPS, Access, Json, Kube, cluster_path, status_of
 from seatrial.backends.gke.manifests import container, labels
 from seatrial.backends.gke.manifests.container import Shape
@@ -117,6 +117,9 @@ class GkeBackend:
 
     async def interrupt(self, workload: Workload, host: int) -> bool:
         return await interrupt(self._kube, self._kind, workload, host)
+
+    async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
+        await execute(self._kube, self._kind, workload, script, on_output)
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
         with ignoring(404):

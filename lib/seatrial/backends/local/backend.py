@@ -112,6 +112,19 @@ class LocalBackend(Backend):
                 await _pause(pauses, START_SECONDS)
         return False
 
+    async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
+        async def on_host(host: int) -> None:
+            env = workload.env | {
+                "PATH": os.environ.get("PATH", os.defpath),
+                "SEATRIAL_HOST_INDEX": str(host),
+            }
+            process = await asyncio.create_subprocess_exec(
+                "bash", "-c", script, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env
+            )
+            on_output((await process.communicate())[0])
+
+        await asyncio.gather(*map(on_host, range(workload.test.replicas)))
+
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
         folder = Folder(self._root / workload.name)
         if not await self._stop(workload.name, lambda: folder.keep(until)):

@@ -21,6 +21,7 @@ from contextlib import suppress
 GRACE = 2.0  # seconds from SIGTERM to SIGKILL
 # After a script has ended, its output is read until it closes or is quiet for so long, and no longer than so.
 QUIET, DRAIN = 5.0, 60.0
+DUMP = 7.0  # for taking the stacks, before SIGTERM at the deadline
 EXITING = 0.25  # for a process that has closed its output to end too
 GIVE_UP = 2.0  # on what SIGKILL does not end: another user's process, or one stuck in a driver
 PASSED, FAILED, STOPPED, RESTARTABLE, INTERRUPTED = RESULTS = (0, 10, 11, 12, 13)  # a runner's exit codes
@@ -103,6 +104,8 @@ class HostRunner:
                 break
         at = self.job.now()
         self.job.record("ending", self.host)
+        if self.reason == "deadline" and self.script:
+            self.take_stacks()
         os.close(self.script_output)
         if not self.reason:
             self.drain()
@@ -118,6 +121,16 @@ class HostRunner:
         if self.reason:
             return {"stopped": STOPPED, "interrupted": INTERRUPTED}.get(self.reason, FAILED)
         return RESTARTABLE if self.code in self.job.restart_codes else FAILED if self.code else PASSED
+
+    def take_stacks(self) -> None:
+        import subprocess
+
+        env = self.job.env | {"SEATRIAL_HOST_INDEX": str(self.host)}
+        command = [self.job.bash, "-c", env.get("SEATRIAL_STACKS", "")]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self.write(
+                subprocess.run(command, env=env, capture_output=True, timeout=DUMP, check=False).stdout
+            )
 
     def start(self, phase: str, script: str) -> None:
         env = self.job.env | {"SEATRIAL_HOST_INDEX": str(self.host)}

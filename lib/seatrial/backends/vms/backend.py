@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from seatrial.backends.base import Finding, Request, Resource, finding_for
+from seatrial.backends.base import Backend, Finding, Request, Resource, finding_for
 from seatrial.backends.google import Google
 from seatrial.backends.vms.gpu import ExistingVm, Gpus
 from seatrial.backends.vms.monitor import Launcher, Monitor
@@ -19,7 +19,7 @@ from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
 
 
-class VmBackend:
+class VmBackend(Backend):
     def __init__(self, site: str, target: TpuVms | GpuVms, google: Google, load_secret: LoadSecret) -> None:
         self._target, self._google, self._load_secret = target, google, load_secret
         kind: type[Provider[Any]] = (
@@ -80,9 +80,6 @@ class VmBackend:
             if launcher.refusal
         }
         return list((waiting | {each.name: each for each in await self._provider.owned()}).values())
-
-    async def release_idle(self, dry_run: bool = False) -> list[str]:
-        return []  # workloads share nothing
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
         findings = await self._provider.check(workloads)

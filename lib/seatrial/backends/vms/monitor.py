@@ -18,6 +18,7 @@ from seatrial.backends.vms.worker import Exit, GroupStatus, Worker, WorkerStatus
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, HostExit, Interrupted, Output, Phase, Reason, Started, Tick, Waiting
+from seatrial.spec.stall import Silence, stall_limit
 from seatrial.spec.workload import Workload
 
 LOGIN_SECONDS, DRIVER_SECONDS = 600.0, 1200.0
@@ -264,7 +265,11 @@ class Monitor:
         self._job, self._test = job, job.workload.test
         self._offsets = {log: int(cursor) for log, cursor in cursors.items()}
         self._started: datetime | None = None
-        self._ticked = self._last_output = datetime.fromtimestamp(0, UTC)
+        self._ticked = datetime.fromtimestamp(0, UTC)
+        self._stall, self._silence = (
+            stall_limit(self._test.stall_timeout, job.workload.learnt_stall),
+            Silence(),
+        )
         self._exits: dict[int, Exit] = {}  # those that have been reported
         self._statuses: dict[int, WorkerStatus] = {}  # the latest
         self._must_collect = bool(job.options.collect)
@@ -352,8 +357,8 @@ class Monitor:
 
     def _pause(self) -> float:
         """Return the seconds until the next poll, which grow while nothing happens."""
-        now, stall = time.monotonic(), self._test.stall_timeout
-        longest = min(QUIET_SECONDS, stall.total_seconds() / 10) if stall else QUIET_SECONDS
+        now, stall = time.monotonic(), self._stall
+        longest = min(QUIET_SECONDS, stall.limit.total_seconds() / 10) if stall else QUIET_SECONDS
         return min(longest, 0.02 + (now - self._changed) / 2, max(1, now - self._printed))
 
     async def _wait_for_change(self) -> None:
@@ -407,12 +412,18 @@ class Monitor:
 
     def _events_from(self, seen: dict[int, _Snapshot], group: GroupStatus) -> Iterator[Event]:
         if not self._started:
-            self._started = self._last_output = group.started
+            self._started = group.started
             yield Started(self._started, len(seen))
         yield from self._outputs(seen, group)
-        if self._test.stall_timeout and group.resumed > self._last_output and not self._exits:
-            self._last_output = group.resumed  # waiting for the flow is no silence of the test's
-            yield Output(self._last_output, "host-0", b"", str(self._offsets.get("host-0", 0)))
+        if (
+            self._stall
+            and self._silence.length(self._started, group.resumed) > timedelta(0)
+            and not self._exits
+        ):
+            self._silence.add(
+                self._started, group.resumed
+            )  # waiting for the flow is no silence of the test's
+            yield Output(group.resumed, "host-0", b"", str(self._offsets.get("host-0", 0)))
         for host, status in enumerate(group.statuses):
             exit, log = status.exit, f"host-{host}"
             unread = "host" in status.logs and self._offsets.get(log, 0) < status.logs["host"].size
@@ -436,7 +447,7 @@ class Monitor:
                     self._offsets[log] = self._offsets.get(log, 0) + len(data)
                     self._printed = time.monotonic()
                     yield Output(at, log, data, str(self._offsets[log]))
-                self._last_output = max(self._last_output, at)
+                self._silence.add(self._started, at, data if name == "host" else b"")
 
     def _is_behind(self, host: int, status: WorkerStatus) -> bool:
         return any(self._offsets.get(f"{name}-{host}", 0) < log.size for name, log in status.logs.items())
@@ -444,12 +455,12 @@ class Monitor:
     async def _coordinate(self, group: GroupStatus) -> bool:
         """Stop the workers, or release them from set-up. Return whether any was sent a request."""
         running = [host for host, status in enumerate(group.statuses) if not (status.exit or status.stop)]
-        limit = self._test.stall_timeout
+        is_stalled = self._silence.exceeds(self._stall, group.started, group.now)
         if group.failed_at:
             order = ("stop", "stalled" if group.stalled_at else "stopped")
         elif group.awaits_release:
             order = ("go", "yes")
-        elif limit and group.now - self._last_output > limit and not group.ending_since(self._test.timeout):
+        elif is_stalled and not group.ending_since(self._test.timeout):
             order = ("stop", "stalled")
         else:
             return False

@@ -130,7 +130,7 @@ drain_log() {
 
 launch() {
 	(
-		set -- "$BASH" "$state/$1.sh" "${variables[@]}" "$mark"
+		set -- "$BASH" "$state/$1.sh" "${variables[@]}" "$mark" "_SEATRIAL_FOLDER=$state"
 		[[ ! -d $workdir ]] || { cd "$workdir" && export SEATRIAL_WORKDIR=$workdir; } || exit
 		PATH=$their_path
 		unset variables scripts patterns groups request # an array cannot be exported
@@ -153,11 +153,19 @@ may_go_on() {
 	[[ $reason == - ]]
 }
 
+# shellcheck disable=SC2016 # for the inner shell
+take_stacks() (
+	export "${variables[@]}"
+	/usr/bin/timeout -s KILL 7 "$BASH" -c 'eval "$SEATRIAL_STACKS"' >&"$log"
+)
+
 run_phase() {
 	phase=$1
 	launch "$phase"
 	while kill -0 "$script" && may_go_on; do nap; done
 	if [[ $reason != - ]]; then
+		[[ $reason == deadline || $reason == stalled ]] && take_stacks
+		clock
 		local limit=$((now + GRACE))
 		signal TERM "${groups[@]}"
 		while kill -0 "$script" && clock && ((now < limit)); do nap; done

@@ -74,6 +74,8 @@ function detail(test) {
       html("span", { class: "dim" }, test.facts.join(" · "))),
     test.commands.map(([purpose, command]) => html("p", {}, `${purpose}: `, html("code", {}, command))),
     test.excerpt && html("pre", { tabindex: 0 }, test.excerpt),
+    test.stacks.length > 0 && html("p", {}, "Stacks when it was ended, innermost frame first:"),
+    test.stacks.length > 0 && html("pre", { tabindex: 0 }, test.stacks.join("\n").replaceAll(" < ", "\n    ")),
     test.newLines.length > 0 && html("p", {}, "Not in its last passing log:"),
     test.newLines.length > 0 && html("pre", { tabindex: 0 }, test.newLines.join("\n")),
     html("div", { class: "charts" }, trends.filter((_, n) => hasBaseline(n)), curves, trends.filter((_, n) => !hasBaseline(n))));

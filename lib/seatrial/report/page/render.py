@@ -124,6 +124,9 @@ def _test(row: Row, dates: list[dt.date], curves: list[Curve], in_full: bool) ->
         "notes": [one_line(line, width) for line in notes[:lines]],
         "facts": [one_line(fact, width) for fact in facts if fact],
         "excerpt": _cut(printable(latest.excerpt), 4000 if in_full else 300),
+        "stacks": [
+            one_line(line, 1000 if in_full else 200) for line in latest.stacks[: None if in_full else 1]
+        ],
         "newLines": [one_line(line, 200) for line in latest.new_lines[: None if in_full else 2]],
         "prefect": link if link and not link.startswith(EMBEDDED_UI) else None,
         "log": browser_link(latest.log) if latest.log else None,
