@@ -2,6 +2,7 @@ import json
 import re
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -261,3 +262,8 @@ def test_an_excerpt_shows_the_step_that_went_wrong():
     log = ["warm-up ends at step 9", *(f"step {n} loss {'nan' if n >= 9 else 1}" for n in range(99))]
     assert around_step(log, 9).splitlines() == log[6:14]
     assert (around_step(log, 98).splitlines()[-1], around_step(log, 990)) == (log[-1], "")
+
+
+@pytest.mark.parametrize(("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13)])
+def test_the_infrastructure_s_own_faults(name, least):
+    assert score(Path(__file__).with_name(f"{name}.jsonl"))["infra"] >= least

@@ -86,7 +86,7 @@ HTTP_STATUS = _row("network", "unclear", True, _AMBIGUOUS, r"""
     (http|status|response|error)[ _]?(error|response|status|code)?( ?code)?\W{1,3}(429|50[0234])\b
     (exceptions|errors?)\.(ServiceUnavailable|InternalServerError|GatewayTimeout|BadGateway|TooManyRequests)
     \bcode: (TooManyRequests|SlowDown|InternalError|ServiceUnavailable)\b|<Response \[(429|50[0234])\]>
-    Service\w*(Exception|Error): 50\d""")
+    we encountered an internal error|Service\w*(Exception|Error): 50\d""")
 CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     connection reset by peer|packet_write_wait|client_loop: send disconnect|ssh: connect to host
     name or service not known|(could not|couldn't|unable to|failed to) resolve\b|network is unreachable
@@ -99,7 +99,8 @@ CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     empty reply from server|failed to connect to \S+ port|CondaHTTPError|error sending request for url
     mirror sync in progress|hash sum mismatch
     failed to fetch \S+ +(file has unexpected|connection failed|unable to con)
-    (request|operation) timed out|network timeout|retry attempts failed|retrieval incomplete|ServerDisconnected""")
+    (request|operation) timed out|network timeout|retry attempts failed|retrieval incomplete|ServerDisconnected
+    cas service error.*request failed after|error occurred while downloading using .hf_transfer""")
 CONNECTION_CLOSED = _row("network", "unclear", True, _PEER_LOST, r"""
     connection (closed|refused|aborted)|socket closed|broken ?pipe|failed to connect to all addresses
     (?-i:UNAVAILABLE(: |$))|ncclRemoteError|remote process exit|socket recv failed|DistNetworkError|UnavailableError:
@@ -169,7 +170,7 @@ PATTERNS = (
         \bici (link|port).{0,40}(down|fail|error)|hbm (parity|ecc) error|chip.{0,20}(is unhealthy|not responding)
         no healthy devices|unhealthy devices|UNHEALTHY_TENSORFLOW|bad tpu chip|machine check exception
         couldn't communicate with the nvidia driver|slice_failure_(hw|chip)|failed to initialize nvml: unknown
-        nvlink information as all links are inactive
+        nvlink information as all links are inactive|failed to bind nvlink sharp
         START_SESSION failed|detected TPU session error|contact GCE with UUID|hardware stack error"""),
     _row("hardware", "unclear", True, _CRASH, r"TPU_RET_CHECK"),
     _row("out_of_memory", "test", False, _CAUSE, r"""
@@ -280,6 +281,7 @@ PATTERNS = (
     _row("code", "unclear", False, _PEER_LOST, r"""
         distributed service detected fatal|error from coordination service|stopping coordination service
         DistBackendError|nccl(Internal|System|UnhandledCuda)Error|nccl error|nccl operation.*failed
+        test nccl failure
         another task (died|failed)|detected by watchdog|communicator was aborted|CoordinationService/"""),
     CRASHED,
     ABORTED,
