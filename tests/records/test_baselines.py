@@ -100,5 +100,5 @@ def test_only_what_judging_needs_is_held():
     run.tests["plain"] = Test(name="plain", run="true")
     train, plain = pasts(run)
     assert [list(each.metrics) for each in train] == [["speed"]] * 3 + [[]]
-    assert [each.run_id for each in plain] == ["2"]
+    assert [each.run_id for each in plain] == ["1", "2"]
     assert "long" not in repr(train + plain)

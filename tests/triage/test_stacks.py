@@ -8,6 +8,7 @@ TRAIN = '\t"/app/train.py", line 20 in main'
 LOADS = f'\t"/usr/lib/python3.12/queue.py", line 171 in get\t"/app/data.py", line 88 in load_batch{TRAIN}'
 REDUCES = f'\t"site-packages/torch/distributed/distributed_c10d.py", line 2 in all_reduce{TRAIN}'
 LAUNCHES = '\t"site-packages/torch/distributed/run.py", line 1 in main'
+COPIES = f'\t"/usr/lib/python3.12/subprocess.py", line 9 in wait{TRAIN}'
 FEEDS = f'\t"site-packages/torch/utils/data/_utils/worker.py", line 3 in _worker_loop{TRAIN}'
 
 
@@ -28,6 +29,7 @@ def ranks(*frames):
             ranks(REDUCES, REDUCES.replace("all_reduce", "barrier"), REDUCES, REDUCES),
             "rank 1 waits in barrier; 3 ranks wait in all_reduce",
         ),
+        (ranks(REDUCES, COPIES), "rank 1 is in main (train.py:20); rank 0 waits in all_reduce"),
         ([Stack(3, None, LAUNCHES)], "host 3 is in main (run.py:1)"),
         (
             ranks(*(TRAIN.replace("20", str(n)) for n in range(3)), *[REDUCES] * 3),

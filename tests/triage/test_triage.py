@@ -206,6 +206,7 @@ def test_a_real_crash_is_not_the_network(shared, name, cause, words):
 
 RESET = "RuntimeError: [gloo/pair.cc:537] Read error [10.0.0.1]:641: Connection reset by peer\n"
 FIRST = "Root Cause (first observed failure):\n[0]:\n  rank      : 9 (local_rank: 1)\n  exitcode  : {}\n"
+ALSO_KILLED = "Failures:\n[1]:\n  rank      : 3 (local_rank: 3)\n  exitcode  : -9 (pid: 4)\n"
 ABORT = "E0304 02:41:10.7 301 api.py:869] failed (exitcode: -6) local_rank: 1\n" + FIRST.format("-6 (pid: 5)")
 DUMP = (
     'Fatal Python error: {}\n\nCurrent thread 0x01 (most recent call first):\n  File "/a/b.py", line 3 in f\n'
@@ -221,6 +222,8 @@ PIPE = (
     [
         (RESET + FIRST.format("-9 (pid: 5) (SIGKILL)"), "out_of_memory", "rank 9: exitcode  : -9"),
         (f"[rank8]: {RESET}" + FIRST.format("-11 (SIGSEGV)"), "code", "rank 9: exitcode  : -11"),
+        (f"[rank9]: {RESET}{ALSO_KILLED}" + FIRST.format(1), "out_of_memory", "rank 3: exitcode  : -9"),
+        (f"[rank9]: {RESET}forcefully exiting via 9\n{ALSO_KILLED}" + FIRST.format(1), "network", "[rank9]"),
         (f"[rank9]: {RESET}" + FIRST.format("-11 (SIGSEGV)"), "network", "[rank9]: RuntimeError"),
         (f"[rank8]: {RESET}  what():  no such tile\n{ABORT}", "code", "rank 9: what():  no such tile"),
         (f"the tile is too wide\n{ABORT}", "code", "rank 9: the tile is too wide"),

@@ -21,6 +21,7 @@ from seatrial.triage.root_cause import (
     find_root_cause,
     form_of,
     has_recovered,
+    is_step,
     new_lines,
 )
 from seatrial.triage.scan import CONTEXT_BYTES, Line, contains, table_for
@@ -127,9 +128,9 @@ def examine(
         hits = [hit for hit in evidence.hits if not (has_backend and _needs_the_backend(hit))]
         if timed_out or best:
             hits = [hit for hit in hits if _is_independent(hit, evidence)]
-        # What follows the SIGTERM at a timeout is not what it last said.
-        tail = list(takewhile(lambda line: not (timed_out and contains(_STOPPED, line.text)), evidence.tail))
-        evidence = replace(evidence, hits=hits, tail=tail)
+        evidence = replace(
+            evidence, hits=hits, tail=_before_sigterm(evidence.tail) if timed_out else evidence.tail
+        )
         found = find_root_cause(evidence, Ending() if best else Ending(exit_code, reason, script), passed)
         if best is None or _explains_more(found, best):
             if best and best.blame == "infra" and _priority(found) != Priority.CAUSE:
@@ -147,6 +148,12 @@ def examine(
         if best.blame == "test" and (best.line.pattern or not timed_out):
             break
     return finding
+
+
+def _before_sigterm(tail: list[Line]) -> list[Line]:
+    """Return a log's last lines, without what it printed on being ended."""
+    start = max((index for index, line in enumerate(tail) if is_step(line)), default=0)
+    return tail[:start] + list(takewhile(lambda line: not contains(_STOPPED, line.text), tail[start:]))
 
 
 def _priority(found: RootCause) -> int:

@@ -53,12 +53,9 @@ _PIPE_TO_CHILD = re.compile(r"multiprocessing/(connection|reduction)\.py")
 _TERMINAL = re.compile(
     r"\b(pty|pexpect|termios)|os\.read\(|\b(print|input)\("
 )  # which gives EIO once it is closed
-# How torchrun, torch.multiprocessing and mpirun name the rank that ended first.
-_FIRST_TO_END = re.compile(
-    r"^Root Cause \(first observed failure\):\n(?:.*\n){0,4}? *rank *: (\d+)"
-    r"|\bprocess (?:rank )?(\d+) (?:terminated with|with PID .* exited on) signal",
-    re.MULTILINE,
-)
+# How torchrun lists the ranks that failed, the first to end last; and how torch.multiprocessing and mpirun name that.
+_FAILED_RANK = re.compile(r"^ *rank *: (\d+) .*\n *exitcode *: (-?\d+)", re.MULTILINE)
+_FIRST_TO_END = re.compile(r"\bprocess (?:rank )?(\d+) (?:terminated with|with PID .* exited on) signal")
 
 
 @dataclass(frozen=True)
@@ -72,8 +69,12 @@ class Matches:
     @cached_property
     def first_to_end(self) -> str | None:
         """The rank that a launcher saw end first."""
-        found = _FIRST_TO_END.search("\n".join(line.message for line in self.tail))
-        return found and (found[1] or found[2])
+        text = "\n".join(line.message for line in self.tail)
+        failed = _FAILED_RANK.findall(text)[::-1]
+        # Between two of its looks a survivor may end too, by an exception or an abort. It kills one that lingers.
+        signals = ("-4", "-7", "-8", "-11", *(() if "forcefully exiting" in text else ("-9",)))
+        ranks = [rank for rank, code in failed if code in signals] or [rank for rank, _ in failed]
+        return next(iter(ranks or _FIRST_TO_END.findall(text)), None)
 
     def chain(self, hit: Line) -> list[Line]:
         return self.chains.get(hit.offset, [hit])

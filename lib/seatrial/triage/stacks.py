@@ -35,10 +35,16 @@ class Stack:
 
 def group(stacks: Iterable[Stack]) -> list[StackGroup]:
     """Return the processes with the same frames as groups, the likeliest culprits first."""
+    stacks = sorted(stacks, key=lambda each: (each.host, each.rank or 0))
+    helpers = {frames for frames in {each.frames for each in stacks} if _HELPER.search(frames)}
+    trainers = {
+        (each.host, rank) for each in stacks if each.frames not in helpers for rank in (each.rank, None)
+    }
     alike = defaultdict(list)
-    for stack in sorted(stacks, key=lambda each: (each.host, each.rank or 0)):
-        alike[stack.frames].append(stack)
-    groups = [_group(frames, members) for frames, members in alike.items()]
+    for stack in stacks:
+        # With no trainer beside it, it is the trainer, which may be waiting for a command.
+        alike[stack.frames, stack.frames in helpers and (stack.host, stack.rank) in trainers].append(stack)
+    groups = [_group(*key, members) for key, members in alike.items()]
     groups.sort(key=lambda each: (each.is_helper, each.waits, each.count))
     largest = max(groups, key=lambda each: (not each.is_helper, each.count), default=None)
     return [each for index, each in enumerate(groups) if index < MAX_GROUPS or each is largest]
@@ -46,12 +52,12 @@ def group(stacks: Iterable[Stack]) -> list[StackGroup]:
 
 def describe(groups: Sequence[StackGroup]) -> str:
     """Say who is where, as in "rank 1 is in load_batch (data.py:88); 63 ranks wait in all_reduce"."""
-    main = [each for each in groups if not each.is_helper] or groups
+    main = [each for each in groups if not each.is_helper]
     named = [*main[: MAX_NAMED - 1], main[-1]] if len(main) > MAX_NAMED else main
     return "; ".join([each.summary for each in named] + ["others are elsewhere"] * (len(main) > MAX_NAMED))
 
 
-def _group(text: str, members: list[Stack]) -> StackGroup:
+def _group(text: str, is_helper: bool, members: list[Stack]) -> StackGroup:
     frames = _FRAME.findall(text)
     by_rank = all(each.rank is not None for each in members)
     numbers = sorted({each.rank or 0 if by_rank else each.host for each in members})
@@ -75,7 +81,7 @@ def _group(text: str, members: list[Stack]) -> StackGroup:
         summary=f"{subject} {doing}",
         frames=tuple(_frame(*frame) for frame in shown + [each for each in own[:1] if each not in shown]),
         waits=bool(collective),
-        is_helper=bool(_HELPER.search(text)),
+        is_helper=is_helper,
     )
 
 
