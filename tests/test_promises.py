@@ -31,7 +31,7 @@ PUBLIC = """
     Csv Json JUnit find_regressions
     Site Local GkeCluster NodePool TpuVms GpuVms SqliteHistory BigQueryHistory
     Target Backend Workload Resource Finding InfraError Waiting Started Output HostExit Interrupted Tick
-    janitor revive digest bisect
+    janitor revive digest bisect results
 """
 
 

@@ -26,6 +26,7 @@ from .metrics.sources import JUnit as JUnit
 from .metrics.sources import LogPattern as LogPattern
 from .metrics.sources import TensorBoard as TensorBoard
 from .site.block import Site as Site
+from .site.results import results as results
 from .spec.checks import Check as Check
 from .spec.errors import BadInput as BadInput
 from .spec.errors import InfraError as InfraError

@@ -116,7 +116,7 @@ async def _judge_and_save(
     if running := run.test_runs[id].steps:
         running.result = result
         return result
-    return await uninterrupted(run.results.save(result, entry))
+    return await attempts.save_judged(run, result, entry)
 
 
 async def _fail_as_ended(run: Run, workload: Workload, awaited: str) -> NoReturn:

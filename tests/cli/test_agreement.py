@@ -31,7 +31,7 @@ def greens(results):
     return {
         "JUnit's totals": report.get("failures") == report.get("errors") == "0",
         "JUnit's cases": not report.findall(".//failure") + report.findall(".//error"),
-        "JSON": run_document(results)["passed"],
+        "JSON": run_document("sample", results)["passed"],
         "exit status": _status(results) == 0,
     }
 

@@ -187,6 +187,9 @@ def test_the_flow_shows_its_own_and_the_built_in_parameters():
         "failed",
         "reuse",
         "keep",
+        "label",
+        "against",
+        "pairs",
         "record",
     ]
     assert (schema.properties["steps"]["type"], schema.required) == ("integer", [])

@@ -1,40 +1,54 @@
-import datetime as dt
-
 import pytest
 
 from seatrial.judge.bisection import Search
 
-
-def day(number):
-    return dt.date(2026, 1, 1) + dt.timedelta(number)
+POINTS = [str(number) for number in range(31)]
 
 
-def searched(planted, skipped=()):
-    search = Search(day(0), day(30))
-    while next := search.next_day():
-        assert next not in search.marks
-        search.marks[next] = "skipped" if next in skipped else "bad" if next >= day(planted) else "good"
-    return search
+def searched(planted, skipped=(), wrong_run=None, noisy=()):
+    search, runs = Search(POINTS), 0
+    search.noisy = set(noisy)
+    while point := search.next_point():
+        runs += 1
+        is_bad = (int(point) >= planted) != (runs == wrong_run)
+        search.votes.setdefault(point, []).append(
+            "skipped" if point in skipped else "bad" if is_bad else "good"
+        )
+    return search, runs
 
 
-def test_every_day_of_thirty_is_found_in_seven_runs():
+def test_every_point_of_thirty_is_found_in_nine_runs_with_the_last_pair_checked():
     for planted in range(1, 31):
-        search = searched(planted)
-        assert (search.suspects, search.wrong_end) == ([day(planted)], None)
-        assert list(search.marks)[:2] == [day(30), day(0)]
-        assert len(search.marks) <= 7
+        search, runs = searched(planted)
+        assert (search.suspects, search.wrong_end, list(search.votes)[:2]) == (
+            [str(planted)],
+            None,
+            ["30", "0"],
+        )
+        assert runs <= 9 and len(search.votes[str(planted)]) == len(search.votes[str(planted - 1)]) == 2
 
 
-def test_skipped_days_widen_the_answer_only_when_they_touch_it():
-    skipped = [day(14), day(15), day(16)]
+def test_no_one_wrong_run_misleads_it():
     for planted in range(1, 31):
-        expected = [*skipped, day(17)] if 14 <= planted <= 17 else [day(planted)]
-        assert searched(planted, skipped).suspects == expected
+        for wrong_run in range(1, 10):
+            search, _ = searched(planted, wrong_run=wrong_run)
+            assert (search.suspects, search.wrong_end) == ([str(planted)], None)
+
+
+def test_a_noisy_step_is_run_again():
+    assert searched(2, noisy=["15"])[0].votes["15"] == ["bad", "bad"]
+
+
+def test_skipped_points_widen_the_answer_only_when_they_touch_it():
+    skipped = ["14", "15", "16"]
+    for planted in range(1, 31):
+        expected = [*skipped, "17"] if 14 <= planted <= 17 else [str(planted)]
+        assert searched(planted, skipped)[0].suspects == expected
 
 
 @pytest.mark.parametrize(
-    ("planted", "skipped", "end", "runs"), [(31, [], 30, 1), (0, [], 0, 2), (9, [0], 0, 2)]
+    ("planted", "skipped", "end", "runs"), [(31, [], "30", 2), (0, [], "0", 3), (9, ["0"], "0", 2)]
 )
 def test_an_end_that_does_not_reproduce_stops_it(planted, skipped, end, runs):
-    search = searched(planted, [day(number) for number in skipped])
-    assert (search.wrong_end, len(search.marks)) == (day(end), runs)
+    search, count = searched(planted, skipped)
+    assert (search.wrong_end, count) == (end, runs)

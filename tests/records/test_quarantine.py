@@ -34,7 +34,7 @@ def test_a_quarantined_failure_and_what_it_skips_leave_the_suite_green(prefect):
     assert [each.state_name for each in subflows(prefect, run.id)] == ["Failed", "Skipped", "Skipped"]
     results = SITE.open_history().read(since=dt.date.min)
     assert [result.quarantine for result in results] == ["known"] * 3
-    assert run_document(results)["passed"]
+    assert run_document("sample", results)["passed"]
     assert b"<failure" not in junit_xml(results)
 
 
@@ -49,7 +49,7 @@ def test_it_excuses_nothing_else(prefect):
     )
     assert run.state.is_failed()
     assert run.state.message.startswith("1 failed, 1 skipped, 1 quarantined. ended: ")
-    assert not run_document(list(run.results.values()))["passed"]
+    assert not run_document("sample", list(run.results.values()))["passed"]
 
 
 def test_a_damaged_quarantine_stops_no_test_and_is_named(prefect):

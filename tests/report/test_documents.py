@@ -8,7 +8,9 @@ from tests.report.helpers import result_of
 def test_a_number_that_is_not_finite_is_a_string():
     measurements = [Measurement(metric="loss", value=math.nan), Measurement(metric="speed", value=2)]
     checks = [CheckResult(metric="loss", passed=False, message="no", value=math.inf)]
-    [test] = run_document([result_of("t", "failed", measurements=measurements, checks=checks)])["tests"]
+    [test] = run_document("sample", [result_of("t", "failed", measurements=measurements, checks=checks)])[
+        "tests"
+    ]
     assert (
         " ".join(test)
         == "id verdict cause blame headline attempts flaky metrics checks warnings output quarantine "

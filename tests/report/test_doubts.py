@@ -24,7 +24,7 @@ def test_it_shows_in_the_terminal_json_junit_and_the_report(tmp_path, fields, st
     print_summary(Console(file=(terminal := io.StringIO())), [result])
     assert f"{state}: train: why so" in terminal.getvalue()
     assert f"({words})" in verdict_line(result).plain
-    document = run_document([result])
+    document = run_document("sample", [result])
     assert (document["passed"], document["tests"][0]["checks"][0]["state"]) == (True, state)
     case = ElementTree.fromstring(junit_xml([result])).find(".//testcase")
     assert [(child.tag, child.text) for child in case] == [("system-out", f"{state}: why so")]

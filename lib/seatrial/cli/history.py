@@ -15,6 +15,7 @@ from seatrial.cli.embedded import site_of
 from seatrial.history.nights import by_date, was_tried
 from seatrial.report import text
 from seatrial.report.documents import history_document
+from seatrial.report.markdown import literal, table
 from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
@@ -161,16 +162,18 @@ DAYS = 366
 
 
 def compare(
-    test: str,
+    test: str | None = None,
     first: str | None = None,
     second: str | None = None,
     /,
     *,
+    runs: tuple[str, str] | None = None,
+    markdown: options.Markdown = None,
     suite: str | None = None,
     dataset: Dataset = None,
     site: options.SiteRef = None,
     json: options.Json = False,
-) -> None:
+) -> int:
     """Set two runs of a test side by side: by default, its last pass and its latest run.
 
     Parameters
@@ -181,9 +184,17 @@ def compare(
         The date of the first run, as YYYY-MM-DD.
     second
         The date of the second run. Default: the latest run.
+    runs
+        Two labels or dates, to compare all their tests in place of one.
     suite
         Its suite's name, if several suites have this id.
     """
+    if bool(test) == bool(runs):
+        raise BadInput("name one test, or two runs with --runs BASE HEAD")
+    output.truncate(markdown, "--markdown")
+    if runs or not test:
+        assert runs
+        return _compare_runs(site_of(site), runs, suite, markdown, json)
     dates = [parse_date(each) for each in (first, second) if each is not None]
     days, opened = max([DAYS, *map(days_back_to, dates)]), site_of(site)
     results = read_test(opened, dataset, suite, days, test)
@@ -198,15 +209,39 @@ def compare(
     from seatrial.report.compare import comparison, rows  # NumPy is slow to import
 
     document = comparison(opened.output_root, before, after)
+    if markdown:
+        markdown.write_text(table(rows(before, after)), "utf-8")
     if json:
         output.print_json(document)
-        return
+        return 0
     console = output.console()
     console.print(one_line(f"{after.suite}/{after.id}"), style="bold")
     print_table(console, rows(before, after))
     lines = [printable(line).replace("\n", "\n    ") for line in document["changes"]]
     heading = "What differs:" if lines else "Nothing that was recorded differs in what ran."
     console.print(f"\n{heading}", *lines, sep="\n  ", soft_wrap=True)
+    return 0
+
+
+def _compare_runs(
+    site: Site, runs: tuple[str, str], suite: str | None, markdown: Path | None, json: bool
+) -> int:
+    from seatrial.report.releases import compare_runs, read_runs
+
+    rows = [
+        row
+        for row in compare_runs(site, *(read_runs(site, name) for name in runs))
+        if suite in (None, row["suite"])
+    ]
+    if not rows:
+        raise BadInput(f"neither run has the suite {suite!r}; leave out --suite to see theirs")
+    if markdown:
+        markdown.write_text(f"### {literal(runs[1])} against {literal(runs[0])}\n\n{table(rows)}", "utf-8")
+    if json:
+        output.print_json(rows)
+    else:
+        print_table(output.console(), rows)
+    return int(any(row["change"] in ("worse", "missing") for row in rows))
 
 
 def _as_reference(result: Result) -> tuple[bool, bool, bool, dt.date, dt.datetime]:
@@ -218,6 +253,7 @@ def report(
     *,
     file: Annotated[str | None, Parameter(name=["--output", "-o"])] = None,
     days: int = 30,
+    label: str | None = None,
     site: options.SiteRef = None,
     json: bool = False,
 ) -> None:
@@ -229,16 +265,25 @@ def report(
         A file or a gs:// URL. Default: report.html.
     days
         How many days to look back. Default: 30.
+    label
+        Show the runs with this label, in place of the nights.
     json
         Print the accelerator-hours by team and by kind of chip. The page is then written only with -o.
     """
     opened = site_of(site)  # before the import, since it settles Prefect's settings
-    from seatrial.report.build import hours_document, write_report
+    from seatrial.report.build import hours_document, write_page, write_report
+    from seatrial.report.releases import read_runs
 
     if file or not json:
         where = file or "report.html"
         where = where if storage.is_url(where) else str(Path(where).expanduser().absolute())
-        summary = write_report(opened, where, days)
+        if label:
+            tests = read_runs(opened, label)
+            summary = write_page(
+                opened, where, list(filter(None, tests.values())), [key for key in tests if not tests[key]]
+            )
+        else:
+            summary = write_report(opened, where, days)
         print(summary, f"Report: {printable(where)}", sep="\n", file=sys.stderr if json else sys.stdout)
     if json:
         output.print_json(hours_document(opened, days))

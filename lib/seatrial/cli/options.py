@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -19,6 +20,7 @@ SiteRef = Annotated[
     str | None,
     Parameter(help="A .py file or a saved block's name. Default: $SEATRIAL_SITE, else the embedded site."),
 ]
+Markdown = Annotated[Path | None, Parameter(help="Also write a summary to this file, as Markdown.")]
 Json = Annotated[bool, Parameter(help="Write one JSON document, and nothing else, to standard output.")]
 
 

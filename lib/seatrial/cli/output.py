@@ -5,10 +5,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from seatrial.spec.errors import BadInput
 from seatrial.spec.text import printable
 
 # Lines in a pipe are for grep, so none is wrapped.
@@ -56,3 +58,13 @@ def print_json(document: Any) -> None:
 
 def warn(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def truncate(file: Path | None, flag: str) -> None:
+    """Check that a file can be written, and leave no earlier run's verdicts in it."""
+    try:
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(b"")
+    except OSError as error:
+        raise BadInput(f"cannot write {flag} {file}: {error.strerror}; choose another file") from None

@@ -3,28 +3,36 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
+from rich.console import Console
 
 from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site, own_command
 from seatrial.cli.stopping import run_until_stopped
 from seatrial.history.nights import is_red
-from seatrial.plan.definition import RunOptions, parse_keep
+from seatrial.plan import revisions
+from seatrial.plan.definition import MAX_PAIRS, RunOptions, parse_keep
+from seatrial.plan.images import repository
 from seatrial.plan.workdir import pack
 from seatrial.report.documents import junit_xml, run_document
+from seatrial.report.markdown import summary_page
 from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.ids import pick
 from seatrial.spec.result import Result
 from seatrial.storage import home
 
 if TYPE_CHECKING:
     from prefect import State
 
+    from seatrial.flows.suite import Suite
     from seatrial.plan.build import Plan
 
 Junit = Annotated[Path | None, Parameter(help="Also write the results to this file, as JUnit XML.")]
@@ -45,9 +53,9 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
         suite,
         options.parameters([], ["diverge=true"] if diverge else []),
         None,
-        junit,
-        json,
         RunOptions(),
+        json,
+        junit,
     )
     from seatrial.report.build import write_page
     from seatrial.site.block import load_site
@@ -61,9 +69,11 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
 
 
 def run(
-    suite: str,
+    suite: str | None = None,
     /,
     *,
+    every: Annotated[bool, Parameter(name="--all")] = False,
+    where: Annotated[Sequence[str], Parameter(json_list=False)] = (),
     only: options.Only = (),
     assignments: options.Assignments = (),
     site: options.SiteRef = None,
@@ -72,7 +82,11 @@ def run(
     reuse: bool = False,
     workdir: Path | None = None,
     keep: str | None = None,
+    label: str | None = None,
+    against: str | None = None,
+    pairs: int = MAX_PAIRS,
     junit: Junit = None,
+    markdown: options.Markdown = None,
     json: options.Json = False,
 ) -> int:
     """Run a suite, and show its progress and its verdicts.
@@ -81,6 +95,10 @@ def run(
     ----------
     suite
         A suite's name under ./flows, or a .py file.
+    every
+        Run every suite under ./flows, at once.
+    where
+        KEY=VALUE: only tests with this group, owner, accelerator or dimension. Repeat it for more.
     record
         On a production site, count the results as the night's: in baselines, the report and notifications.
     failed
@@ -91,17 +109,35 @@ def run(
         Put this tree on every host, and start the scripts in it. The run is then a trial.
     keep
         Hold a failed test's hardware for this long, as in 30m, and at most 8h.
+    label
+        Name the results, as in v1.4-rc1, for `compare --runs`.
+    against
+        Judge each test against this image or, with --workdir, git revision, run beside it.
+    pairs
+        The most pairs of runs for one test. Default: 8.
     """
     parameters = options.parameters(only, assignments)
     if record and workdir:
         raise BadInput(
             "--record cannot record a run with --workdir, which is always a trial; leave out one of them"
         )
-    span = None if keep is None else parse_keep(keep)
+    if bool(suite) == every:
+        raise BadInput("name one suite, or run every one with --all")
+    if unclear := [each for each in where if "=" not in each.strip("=")]:
+        raise BadInput(f"--where {unclear[0]!r} picks nothing; write --where KEY=VALUE")
+    how = RunOptions(failed, reuse, None if keep is None else parse_keep(keep), record, label, against, pairs)
+    how = replace(how, where=tuple(each.partition("=")[::2] for each in where), is_one_of_many=every)
     with tempfile.TemporaryDirectory(prefix="seatrial-") as folder:
-        packed = pack(workdir.expanduser(), Path(folder, "workdir.tar.gz"), output.warn) if workdir else None
-        how = RunOptions(failed=failed, reuse=reuse, keep=span, workdir=packed, record=record)
-        return exit_status(_run(suite, parameters, site, junit, json, how))
+        if workdir := workdir and workdir.expanduser():
+            how = replace(how, workdir=pack(workdir, Path(folder, "workdir.tar.gz"), output.warn))
+        if workdir and against is not None:
+            commit = revisions.commit_of(workdir, against)
+            how = replace(
+                how, base_workdir=revisions.pack_commit(workdir, commit, Path(folder, "base.tar.gz"))
+            )
+        elif against == "":  # as from a variable that is not set
+            raise BadInput("--against is empty; give it an image, or a revision with --workdir")
+        return exit_status(_run(suite, parameters, site, how, json, junit, markdown))
 
 
 def exit_status(results: list[Result]) -> int:
@@ -109,101 +145,148 @@ def exit_status(results: list[Result]) -> int:
 
 
 def _run(
-    suite: str,
+    suite: str | None,
     parameters: dict[str, Any],
     site: str | None,
-    junit: Path | None,
-    json: bool,
     how: RunOptions,
+    json: bool,
+    junit: Path | None,
+    markdown: Path | None = None,
 ) -> list[Result]:
-    if junit:
-        junit = junit.absolute()
-        _truncate(junit)
+    junit, markdown = junit and junit.absolute(), markdown and markdown.absolute()
+    output.truncate(junit, "--junit")
+    output.truncate(markdown, "--markdown")
     server = choose_server(site)
     server.start()  # it starts while this process imports Prefect and checks the suite
     console = output.console(stderr=json)
     with output.stdout_reserved() if json else nullcontext():
-        plan, results = _launch(suite, site, parameters, how, server, ProgressView(console))
+        plans = _plan(suite, site, parameters, how, server)
+        by_suite = _launch(plans, parameters | {"site": site}, server, console)
+    results = [result for each in by_suite for result in each]
     if junit:
         junit.write_bytes(junit_xml(results))
-    if not results:
-        console.print(f"{plan.definition.name}: no selected test is red, as of {plan.date}")
-        if json:
-            output.print_json({"suite": plan.definition.name, "passed": True, "tests": []})
-        return results
-    print_summary(console, results)
-    if isinstance(server, EmbeddedServer):
+    if markdown:
+        markdown.write_text(summary_page(results), "utf-8")
+    for (_, plan, _), own in zip(plans, by_suite, strict=True):
+        if own:
+            print_summary(console, own)
+        else:
+            console.print(f"{plan.definition.name}: no selected test is red, as of {plan.date}")
+    if results and isinstance(server, EmbeddedServer):
         console.print(f"To see this run in Prefect's UI: {own_command()} ui", style="dim", soft_wrap=True)
     elif link := next((result.link for result in results if result.link), None):
         console.print(f"This run in Prefect's UI: {link}", style="dim", soft_wrap=True)
     if json:
-        output.print_json(run_document(results))
+        documents = [
+            run_document(plan.definition.name, own) for (_, plan, _), own in zip(plans, by_suite, strict=True)
+        ]
+        output.print_json(documents[0] if suite else documents)
     return results
 
 
-def _truncate(junit: Path) -> None:
-    """Check that the file can be written, and leave no earlier run's verdicts in it."""
-    try:
-        junit.parent.mkdir(parents=True, exist_ok=True)
-        junit.write_bytes(b"")
-    except OSError as error:
-        raise BadInput(f"cannot write --junit {junit}: {error.strerror}; choose another file") from None
-
-
-def _launch(
-    ref: str,
-    site: str | None,
-    parameters: dict[str, Any],
-    how: RunOptions,
-    server: Server,
-    view: ProgressView,
-) -> "tuple[Plan, list[Result]]":
+def _plan(
+    ref: str | None, site: str | None, parameters: dict[str, Any], how: RunOptions, server: Server
+) -> "list[tuple[Suite, Plan, dict[str, str]]]":
+    """Return each suite that was asked for, with its plan and its secrets. No suite runs unless all can."""
     from seatrial.flows.discover import find_suites
-    from seatrial.flows.janitor import sweep_dead_runs
     from seatrial.flows.starts import record_import_failure, recording_failure
-    from seatrial.flows.suite import launch
     from seatrial.plan.build import prepare
 
     try:
         suites = find_suites(ref)
     except BadInput as error:
-        if not (parameters or how.failed or how.workdir):
+        if ref and not (parameters or how.failed or how.workdir or how.against or how.where):
             with suppress(BadInput, InfraError):  # the error that matters is raised below
                 chosen = open_site(site, server)
                 if how.record or not chosen.production:
                     record_import_failure(ref, chosen, error)
         raise
-    if len(suites) > 1:
+    if ref and len(suites) > 1:
         names = ", ".join(suite.definition.name for suite in suites)
         raise BadInput(f"{ref} holds several suites ({names}); keep one suite a file")
     chosen = open_site(site, server)
     if chosen.names_blocks:
         server.wait_until_ready()
-    planning = prepare(suites[0].definition, chosen, parameters, how)
-    plan, secrets = asyncio.run(recording_failure(planning, suites[0].definition, chosen, parameters, how))
-    for note in plan.notes:
-        view.note(note)
-    if not plan.tests:
-        return plan, plan.left_red
-    if plan.labels.unrecorded:
-        output.warn(
-            f"{chosen.name} is a production site, so this run is a trial; --record would make it count"
+    plans = []
+    for suite in suites:
+        planning = prepare(suite.definition, chosen, parameters, how)
+        plans.append(
+            (suite, *asyncio.run(recording_failure(planning, suite.definition, chosen, parameters, how)))
         )
-    for warning in plan.warnings:
-        output.warn(warning)
-    server.wait_until_ready()
-    swept = asyncio.run(sweep_dead_runs(chosen))
-    removed = [f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed]
-    for line in removed + swept.problems:
-        output.warn(line)
-    view.begin(plan.definition.name, len(plan.tests), trial=plan.trial)
-    try:
-        state = run_until_stopped(
-            lambda: launch(suites[0], plan, secrets, parameters | {"site": site}, view.update)
+    if ref:
+        return plans
+    _refuse_what_fits_no_suite([plan for _, plan, _ in plans], parameters)
+    return [each for each in plans if each[1].tests or how.failed]
+
+
+def _refuse_what_fits_no_suite(plans: "list[Plan]", parameters: dict[str, Any]) -> None:
+    ids, tests = (
+        {id for plan in plans for id in plan.labels.all_ids},
+        [t for plan in plans for t in plan.tests],
+    )
+    how, image = plans[0].options, parameters.get("image", "").rpartition("=")[2]
+    if unmatched := [glob for glob in parameters.get("only", ()) if not pick(glob, ids)]:
+        raise BadInput(f"no test's id matches {unmatched[0]!r}; see `seatrial plan`")
+    if not (tests or how.failed):
+        raise BadInput("no suite has a test that is selected; see `seatrial plan`")
+    unused = image if image not in {"", *(test.image for test in tests)} else None
+    if tests and (
+        unused := unused or (how.against if not any(plan.labels.bases for plan in plans) else None)
+    ):
+        raise BadInput(
+            f"no selected test has an image of {repository(unused)}; write OLD=NEW to replace another"
         )
-    finally:
-        view.end()
-    return plan, results_of(plan, state, view.results)
+
+
+def _launch(
+    plans: "list[tuple[Suite, Plan, dict[str, str]]]",
+    parameters: dict[str, Any],
+    server: Server,
+    console: Console,
+) -> list[list[Result]]:
+    from seatrial.flows.janitor import sweep_dead_runs
+    from seatrial.flows.suite import launch
+
+    console.is_interactive &= len(plans) == 1  # a terminal has room for one live view
+    views, states = [ProgressView(console) for _ in plans], dict[str, "State[Any]"]()
+    for (_, plan, _), view in zip(plans, views, strict=True):
+        for note in plan.notes:
+            view.note(note)
+        for warning in plan.warnings:
+            output.warn(warning)
+
+    async def launch_one(suite: "Suite", plan: "Plan", secrets: dict[str, str], view: ProgressView) -> None:
+        view.begin(suite.name, len(plan.tests), trial=plan.trial)
+        try:
+            states[suite.name] = await launch(suite, plan, secrets, parameters, view.update)
+        finally:
+            view.end()
+
+    async def launch_all() -> None:
+        running = [launch_one(*each, view) for each, view in zip(plans, views, strict=True) if each[1].tests]
+        if len(running) == 1:
+            await running[0]
+            return
+        # Each must end by itself, and give its hardware back, whatever another meets.
+        for error in filter(None, await asyncio.gather(*running, return_exceptions=True)):
+            raise error
+
+    if first := next((plan for _, plan, _ in plans if plan.tests), None):
+        if first.labels.unrecorded:
+            output.warn(
+                f"{first.site.name} is a production site, so this run is a trial; --record would make it count"
+            )
+        server.wait_until_ready()
+        swept = asyncio.run(sweep_dead_runs(first.site))
+        for line in [
+            f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed
+        ] + swept.problems:
+            output.warn(line)
+        run_until_stopped(launch_all)
+    return [
+        results_of(plan, states.get(suite.name), view.results) if plan.tests else plan.left_red
+        for (suite, plan, _), view in zip(plans, views, strict=True)
+    ]
 
 
 def results_of(plan: "Plan", state: "State[Any] | None", ended: dict[str, Result]) -> list[Result]:

@@ -86,6 +86,7 @@ async def start_or_resume(run: Run, test: Test) -> Workload:
 
 
 async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Entry | None) -> Workload:
+    test_run = run.test_runs[test.id]
     workload = Workload(
         test=test,
         target=run.site.targets[test.target],
@@ -100,9 +101,10 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         image=image,
         withheld=tuple(sorted({*run.site.secrets, *run.labels.all_secrets, *run.masker.secrets})),
         scheduled=run.flow_run.auto_scheduled,
-        trial=run.labels.trial,
-        workdir=run.labels.workdir,
-        keep=run.labels.keep,
+        trial=run.labels.trial or bool(test_run.extra_of),
+        workdir=test_run.workdir or run.labels.workdir,
+        keep=None if test_run.extra_of else run.labels.keep,
+        extra_of=test_run.extra_of,
         learnt_stall=await asyncio.to_thread(learnt_limit, run.site, run.labels.suite, test),
         needs=tuple([await _output_of(run, test, id) for id in test.needs]),
     )
@@ -122,7 +124,7 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         ran = result.duration.total_seconds() if result and result.duration else 0
         entry.lost_seconds = last.lost_seconds + ran
     await run.record.save(entry)
-    run.test_runs[test.id].created.add(workload.attempt)
+    test_run.created.add(workload.attempt)
     return workload
 
 
@@ -153,6 +155,13 @@ async def _record_ending(run: Run, entry: Entry, ending: dict[str, Any]) -> Resu
         save = run.record.save(entry.model_copy(update={"ending": ending}))
         await run.warnings.warn_on_error(entry.workload.test.id, "record why it ended", save)
     return run.results.of_attempt(entry.workload, **entry.ending or ending)
+
+
+async def save_judged(run: Run, result: Result, entry: Entry) -> Result:
+    """Save the result of an attempt that was judged. Until its comparison has ended too, the record has none."""
+    if settle := run.test_runs[result.id].settle:
+        result = await settle(result)
+    return await uninterrupted(run.results.save(result, entry))
 
 
 async def entry_of(run: Run, workload: Workload) -> Entry:

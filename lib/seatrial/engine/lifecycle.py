@@ -141,7 +141,15 @@ async def _create(
     record = RunRecord(site.output_root, await restarts.stable_id(flow_run))
     if not await record.resume():
         date, is_whole = date or await date_of(flow_run), bool(ids) and len(ids) == len(labels.all_ids)
-        start = RunStart(run_id=record.run_id, date=date, at=clock.now(), tests=ids, is_whole=is_whole)
+        start = RunStart(
+            run_id=record.run_id,
+            suite=labels.suite,
+            label=labels.label,
+            date=date,
+            at=clock.now(),
+            tests=ids,
+            is_whole=is_whole,
+        )
         await with_storage_retries(starts.save_run, site, labels.suite, labels.series, start)
         await record.begin(
             date, tests=ids, reused=labels.reused, left_red=labels.left_red, server=restarts.server()

@@ -102,11 +102,16 @@ class Results:
             "workdir": workdir and workdir.digest,
             "ended_at": clock.now(),
         }
+        if extra_of := self._run.test_runs[test.id].extra_of:
+            labels |= {"extra_of": extra_of, "trial": True}
         return Result(verdict=verdict, headline=one_line(self._run.masker.text(headline)), **labels | fields)
 
     def of_attempt(self, workload: Workload, verdict: Verdict, headline: str, **fields: Any) -> Result:
         """Make a result with the labels of the attempt too."""
         fields |= {"attempts": workload.attempt, "output": workload.output, "image": workload.image}
+        fields["workdir"] = workload.workdir and workload.workdir.digest
+        if workload.extra_of:  # this process may never have come to it
+            fields |= {"extra_of": workload.extra_of, "trial": True}
         fields["placement"] = fingerprint(
             workload.target.model_dump_json(exclude={"capacity"}, exclude_defaults=True)
         )

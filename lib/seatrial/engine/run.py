@@ -52,7 +52,9 @@ class Run:
     @property
     def latest(self) -> dict[str, Result]:
         """The result of each test that has one."""
-        return {id: result for id in self.tests if (result := self.test_runs[id].result)}
+        return {
+            id: result for id in self.tests if (result := self.test_runs[id].result) and not result.extra_of
+        }
 
     def cancel_test(self, test_id: str) -> None:
         """Cancel a test, from any thread."""

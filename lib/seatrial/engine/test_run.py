@@ -1,6 +1,7 @@
 """The state of one test in a run, and what to do with it next."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from seatrial import clock
 from seatrial.records.run_record import Entry
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
+from seatrial.spec.workload import Workdir
 
 Action = Literal["start", "adopt", "judge", "done"]
 # What has changed since an attempt of an earlier round: only how it is judged, or what it runs.
@@ -47,6 +49,8 @@ def next_action(entry: Entry | None, round: int, change: Change, asked_again: bo
             return "judge" if entry.can_be_judged_again else "start"
         case "passed", _:
             return "done"
+        case "failed", _ if entry.is_final:
+            return "done"
         case "failed" | "cancelled", _ if stands:
             return "done"
     return "start"
@@ -77,6 +81,10 @@ class TestRun:
     created: set[int] = field(default_factory=set)  # the attempts that no other process can have judged
     error: Result | None = None  # of its last attempt
     is_in_incident: bool = False  # with that error
+    # What has the last word on its result, before that is saved.
+    settle: Callable[[Result], Awaitable[Result]] | None = None
+    extra_of: str | None = None  # the test that this is one more run of, as a trial
+    workdir: Workdir | None = None  # in place of the run's
     is_cancelled: bool = False  # by a person
     work: asyncio.Task[Result] | None = None  # the body of its subflow
     caller: asyncio.Task[Any] | None = None  # the task that awaits that

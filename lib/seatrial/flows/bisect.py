@@ -1,10 +1,12 @@
-"""The flow that finds the first nightly image on which a test fails, or on which a metric has shifted."""
+"""The flow that finds the first nightly image or commit on which a test fails, or on which a metric has shifted."""
 
 import asyncio
 import datetime as dt
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from pathlib import Path
 from typing import Any
 
 from prefect import State, flow, get_run_logger
@@ -15,12 +17,13 @@ from seatrial.engine.lifecycle import add_tests, open_run, site_for, this_flow_r
 from seatrial.engine.run import Run
 from seatrial.flows.discover import find_suites
 from seatrial.flows.test import run_test
-from seatrial.judge.bisection import Search
+from seatrial.judge.bisection import Mark, Search
+from seatrial.plan import revisions
 from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Question, ask, is_judged, is_shift
 from seatrial.plan.build import Plan, make_plan, prepare
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
-from seatrial.spec.names import distinct_slug, file_name, fingerprint
+from seatrial.spec.names import file_name, fingerprint
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
@@ -28,57 +31,55 @@ from seatrial.spec.workload import dated
 from seatrial.storage.store import Store
 
 
-class Day(BaseModel):
-    """The result of one day, and the round that made it. This is a stored format."""
+class Step(BaseModel):
+    """The result of one run of a day or a commit, and the round that made it. This is a stored format."""
 
     result: Result
     round: int
 
 
-class Days:
-    """Runs a test with one day's image, and stores the result for every later bisection of that test."""
+class Steps:
+    """Runs a test with one day's image or one commit's tree, and stores the result for every later bisection."""
 
-    def __init__(self, run: Run, tests: Sequence[Test]) -> None:
+    def __init__(self, run: Run, tests: Sequence[Test], repository: Path | None, scratch: Path) -> None:
         """`tests` are in the order in which they run, and the last is the bisected one."""
-        self._run, self._tests = run, tests
+        self._run, self._tests, self.repository, self._scratch = run, tests, repository, scratch
         described = [
             each.model_dump_json() for test in tests for each in (test, run.site.targets[test.target])
         ]
-        unique = fingerprint(run.site.name, *described, length=12)
+        # A commit runs on today's image.
+        unique = fingerprint(run.site.name, *described, *[run.date, repository] * bool(repository), length=12)
         folder = f"{run.labels.suite}/{file_name(tests[-1].id)}-{unique}"
-        self.store = Store(f"{run.record.root}records/bisections/{folder}/", Day)
+        self.store = Store(f"{run.record.root}records/bisections/{folder}/", Step)
 
-    async def result(self, day: dt.date) -> Result:
-        round = self._run.record.header.round
-        if kept := await asyncio.to_thread(self.store.get, str(day)):
+    async def result(self, point: str, number: int) -> Result:
+        run, round = self._run, self._run.record.header.round
+        name = point[:12] + f"-{number}" * (number > 1)
+        if kept := await asyncio.to_thread(self.store.get, name):
             # After an eviction an error is reused too, so that the search comes straight to its live workload.
-            this_round = (kept.result.run_id, kept.round) == (self._run.id, round)
+            this_round = (kept.result.run_id, kept.round) == (run.id, round)
             if this_round or is_judged(kept.result):
                 return kept.result
-        tests = [_for_day(day, test) for test in self._tests]
-        self._run.record.header.date = day
-        await add_tests(self._run, tests, {})
+        # Under ids of their own, they have their own workloads and entries, and no baseline.
+        tests = [test.tagged(name, [each.id for each in self._tests]) for test in self._tests]
+        if self.repository:
+            workdir = await asyncio.to_thread(
+                revisions.pack_commit, self.repository, point, self._scratch / "tree.tar.gz"
+            )
+            for test in tests:
+                run.test_runs[test.id].workdir = workdir
+        else:
+            run.record.header.date = dt.date.fromisoformat(point)
+        await add_tests(run, tests, {})
         for test in tests:
             result = await run_test(test, raise_on_failure=False)
             if result.verdict == "cancelled" or not is_judged(result):
                 break
-        await asyncio.to_thread(self.store.put, str(day), Day(result=result, round=round))
+        await asyncio.to_thread(self.store.put, name, Step(result=result, round=round))
         return result
 
 
-def _for_day(day: dt.date, test: Test) -> Test:
-    """Return the test under an id for that day, so that it has its own workload and entry, and no baseline."""
-
-    def named(id: str) -> str:
-        return f"{id if len(id) < 180 else distinct_slug(id, 180)}@{day}"  # an id has up to 200 characters
-
-    checks = [check.following(named) for check in test.checks]
-    needs = tuple(map(named, test.needs))
-    changes = {"explicit_id": named(test.id), "needs": needs, "after": (), "checks": tuple(checks)}
-    return test.model_copy(update=changes)
-
-
-# The search gives up after this many days in a row that took hardware and could not be judged.
+# The search gives up after this many steps in a row that took hardware and could not be judged.
 MAX_WASTED = 4
 
 
@@ -104,7 +105,7 @@ class Subject:
             raise BadInput(f"test {test.id!r}: {error}") from None
 
 
-async def subject_of(suite: str, test: str, site: Site) -> Subject:
+async def subject_of(suite: str, test: str, site: Site, by_commit: bool = False) -> Subject:
     suites = find_suites(suite)
     if len(suites) > 1:
         raise BadInput(f"{suite} holds several suites; keep one suite a file")
@@ -112,10 +113,10 @@ async def subject_of(suite: str, test: str, site: Site) -> Subject:
     tests = {each.id: each for each in make_plan(definition, site, {}).tests}
     if test not in tests:
         raise BadInput(f"{definition.name} has no test {test!r}; {suggest(test, tests)}")
-    if "{date}" not in (tests[test].image or ""):
+    if not by_commit and "{date}" not in (tests[test].image or ""):
         raise BadInput(
             f"test {test!r}: its image holds no {{date}}, so every day would run the same; "
-            "bisect a test of a nightly image"
+            "bisect a test of a nightly image, or its commits with --workdir"
         )
     graph: dict[str, tuple[str, ...]] = {}
     wanted = [test]
@@ -135,13 +136,24 @@ async def bisect(
     good: dt.date | None = None,
     bad: dt.date | None = None,
     site: str | None = None,
+    workdir: str | None = None,
+    commits: tuple[str, str] | None = None,
 ) -> State[Any]:
     """Find the first nightly image on which a test fails, or on which a metric has shifted.
 
-    The good day and the bad day come from the history, unless they are given.
+    The good day and the bad day come from the history, unless they are given. With `workdir`, a git
+    repository on the flow's machine, it finds the first bad commit between the good and the bad one in `commits`.
     """
     try:
-        subject = await subject_of(suite, test, await site_for(this_flow_run(), site))
+        if bool(workdir) != bool(commits):
+            raise BadInput("workdir and commits go together; give both or neither")
+        repository = Path(workdir).expanduser().resolve() if workdir else None
+        points = (
+            await asyncio.to_thread(revisions.commits_between, repository, *commits)
+            if repository and commits
+            else []
+        )
+        subject = await subject_of(suite, test, await site_for(this_flow_run(), site), bool(repository))
         no_waiting = subject.plan.site.model_copy(update={"image_timeout": dt.timedelta(0)})
         labels = subject.plan.labels.model_copy(
             update={"trial": True, "unrecorded": False, "variant": "bisect"}
@@ -149,62 +161,85 @@ async def bisect(
         async with open_run(no_waiting, labels, secrets=subject.secrets) as run:
             # Tonight's results must not move the ends of a search that is under way.
             stored = Store(f"{run.record.root}records/{run.id}/", Question)
-            if not (question := await asyncio.to_thread(stored.get, "bisect")):
+            if repository:
+                question: Question | None = Question(good=run.date, bad=run.date, metric=metric)
+            elif not (question := await asyncio.to_thread(stored.get, "bisect")):
                 question = await asyncio.to_thread(subject.question, metric, good, bad)
                 await asyncio.to_thread(stored.put, "bisect", question)
+            assert question
             tests = subject.tests
             if question.metric:  # a check could stop the run early, and leave a part of the value
                 tests = [*tests[:-1], tests[-1].model_copy(update={"checks": ()})]
-            state = await _search(question, Days(run, tests), tests[-1])
+            with tempfile.TemporaryDirectory(prefix="seatrial-") as scratch:
+                steps = Steps(run, tests, repository, Path(scratch))
+                state = await _search(question, points or question.days, steps, tests[-1])
     except (BadInput, InfraError) as error:
         state = Failed(message=one_line(str(error), 1000))
     get_run_logger().info("%s", state.message)
     return state
 
 
-async def _search(question: Question, days: Days, test: Test) -> State[Any]:
-    search, wasted = Search(question.good, question.bad), 0
-    results: dict[dt.date, Result] = {}
-    again = f"To run the same days again, delete {days.store.folder}"
-    while wasted < MAX_WASTED and (day := search.next_day()):
-        result = results[day] = await days.result(day)
+async def _search(question: Question, points: list[str], steps: Steps, test: Test) -> State[Any]:
+    search, wasted, results = Search(points), 0, dict[tuple[str, Mark], Result]()
+    again = f"To run the same steps again, delete {steps.store.folder}"
+    while wasted < MAX_WASTED and (point := search.next_point()):
+        votes = search.votes.setdefault(point, [])
+        result = await steps.result(point, len(votes) + 1)
         if result.verdict == "cancelled":
-            return Cancelled(message=f"Cancelled at {day}.")
+            return Cancelled(message=f"Cancelled at {point[:12]}.")
         if (new := question.value(result)) is not None and not question.levels:
-            results[question.good] = await days.result(question.good)
-            if (old := question.value(results[question.good])) is None:
-                return _end_not_judged(question, results[question.good])
+            if (old := question.value(first := await steps.result(points[0], 1))) is None:
+                return _end_not_judged(question, points[0], first)
             if not is_shift(old, new):
                 return Failed(
-                    message=f"It does not reproduce: {question.metric} is {old:.6g} on {question.good} and "
-                    f"{new:.6g} on {day}, within {MIN_SHIFT:.0%} of each other. {again}"
+                    message=f"It does not reproduce: {question.metric} is {old:.6g} on {points[0][:12]} and "
+                    f"{new:.6g} on {point[:12]}, within {MIN_SHIFT:.0%} of each other. {again}"
                 )
             question = question.model_copy(update={"levels": (old, new)})
-        mark = search.marks[day] = question.mark(result)
+        votes.append(mark := question.mark(result))
+        results[point, mark] = result
+        search.noisy |= {point} if question.is_noisy(result) else set()
         wasted = wasted + (not _has_no_image(result)) if mark == "skipped" else 0
-        get_run_logger().info("%s is %s: %s", day, mark, _describe(question, result))
+        get_run_logger().info("%s is %s: %s", point[:12], mark, _describe(question, result))
+    shown = {
+        point: result for (point, mark), result in results.items() if search.mark(point) in (mark, "skipped")
+    }
     if end := search.wrong_end:
-        if search.marks[end] == "skipped":
-            return _end_not_judged(question, results[end])
+        if search.mark(end) == "skipped":
+            return _end_not_judged(question, end, shown[end])
+        cause = "in the commits, or name a metric" if steps.repository else "in the image"
         return Failed(
-            message=f"It does not reproduce: {end} is {search.marks[end]} now "
-            f"({_describe(question, results[end])}), so the cause may not be in the image. {again}"
+            message=f"It does not reproduce: {end[:12]} is {search.mark(end)} now "
+            f"({_describe(question, shown[end])}), so the cause may not be {cause}. {again}"
         )
-    return _conclusion(question, search, results, test)
+    return await asyncio.to_thread(_conclusion, question, search, shown, test, steps.repository)
 
 
-def _conclusion(question: Question, search: Search, results: dict[dt.date, Result], test: Test) -> State[Any]:
+def _conclusion(
+    question: Question, search: Search, results: dict[str, Result], test: Test, repository: Path | None
+) -> State[Any]:
     *unknown, last = search.suspects
-    image = results[last].image or dated(test.image, last)
-    evidence = f"{image}: {_describe(question, results[last])}. The last good day is {search.last_good}."
-    skipped = [results[day] for day in unknown if day in results]
-    if len(skipped) == len(unknown) and all(map(_has_no_image, skipped)):
+    result, good = results[last], search.last_good
+    what = (
+        revisions.subject_of(repository, last)
+        if repository
+        else result.image or dated(test.image, result.date)
+    )
+    noun, unit = ("commit", "commit") if repository else ("image", "day")
+    evidence = f"{one_line(what or '')}: {_describe(question, result)}. The last good {unit} is {good[:12]}."
+    skipped = {point: results[point] for point in unknown if point in results}
+    if len(skipped) == len(unknown) and all(
+        not repository and _has_no_image(each) for each in skipped.values()
+    ):
         gap = " The days between have no image that can be pulled." if unknown else ""
-        return Completed(message=f"The first bad image is of {last}, {evidence}{gap}")
-    why = next((f" {r.date}: {_describe(question, r)}." for r in skipped if not _has_no_image(r)), "")
+        message = f"The first bad {noun} is {'of ' * (not repository)}{last[:12]}, {evidence}{gap}"
+        return Completed(message=message, data={"first_bad": last, "last_good": good})
+    why = next(
+        (f" {p[:12]}: {_describe(question, r)}." for p, r in skipped.items() if not _has_no_image(r)), ""
+    )
     return Failed(
-        message=f"The first bad image is one of {unknown[0]} to {last}. Known to be bad is {evidence} "
-        f"The days between could not be judged.{why} Run this again to try them."
+        message=f"The first bad {noun} is one of {unknown[0][:12]} to {last[:12]}. Known to be bad is {evidence} "
+        f"The {unit}s between could not be judged.{why} Run this again to try them."
     )
 
 
@@ -213,10 +248,10 @@ def _has_no_image(result: Result) -> bool:
     return result.cause == "image" and result.exit_code is None
 
 
-def _end_not_judged(question: Question, end: Result) -> State[Any]:
+def _end_not_judged(question: Question, point: str, end: Result) -> State[Any]:
     return Failed(
-        message=f"The end {end.date} could not be judged: {_describe(question, end)}. "
-        "Run this again, or choose another day."
+        message=f"The end {point[:12]} could not be judged: {_describe(question, end)}. "
+        "Run this again, or choose another."
     )
 
 

@@ -41,6 +41,7 @@ async def recording_failure(
             if not (
                 is_mistyped
                 or values["only"]
+                or options.where
                 or options.failed
                 or labels_of(suite, site, parameters, options).trial
             ):

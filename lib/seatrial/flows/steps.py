@@ -38,8 +38,8 @@ async def run_steps(run: Run, test: Test) -> Result:
     if isinstance(failure, InfraError) or not (entry and entry.outcome) or entry.result:
         raise failure or StepsError("its workload was not followed to its end; call run_workload")
     result = steps.result or await validate(run, entry, entry.outcome)
-    return await uninterrupted(
-        run.results.save(run.results.failed_in_steps(result, failure) if failure else result, entry)
+    return await attempts.save_judged(
+        run, run.results.failed_in_steps(result, failure) if failure else result, entry
     )
 
 

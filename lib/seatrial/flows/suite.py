@@ -18,6 +18,7 @@ from prefect.states import Cancelled, Completed, Failed
 from seatrial.engine.lifecycle import open_run, site_for, this_flow_run
 from seatrial.engine.progress import on_progress
 from seatrial.engine.run import Run
+from seatrial.flows.against import Comparisons
 from seatrial.flows.starts import record_start, recording_failure
 from seatrial.flows.test import run_test
 from seatrial.history.nights import is_red
@@ -110,6 +111,7 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
                 await run.warnings.warn_on_error(definition.name, "record its start for the report", start)
             # The run's own heartbeat has begun, and is enough. Each subflow's would take a thread.
             with temporary_settings({"flows.heartbeat_frequency": None}):
+                Comparisons(run)
                 await _run_tests(run, definition.max_parallel)
     except (BadInput, InfraError) as error:
         logger.error("No test was started:\n%s", error)
@@ -153,6 +155,7 @@ async def _publish_as_stopped(run: Run) -> None:
                 results = [
                     latest.get(id) or run.results.of_test(test, **run.results.stopped)
                     for id, test in run.tests.items()
+                    if not run.test_runs[id].extra_of
                 ]
                 get_run_logger().warning(
                     "The run was %s: %s",

@@ -1,44 +1,60 @@
-"""Binary search for the first bad day between a good day and a bad day."""
+"""Binary search for the first bad day or commit, which one wrong run does not mislead."""
 
-import datetime as dt
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Literal
 
 Mark = Literal["good", "bad", "skipped"]
+MOST_RUNS = 3  # of one point
 
 
-@dataclass
 class Search:
-    """The state of a bisection. The good and bad days that the user gave are verified first."""
+    """The state of a bisection over points in order. The first is to be good and the last bad, which is verified."""
 
-    good: dt.date
-    bad: dt.date
-    marks: dict[dt.date, Mark] = field(default_factory=dict)
+    def __init__(self, points: Sequence[str]) -> None:
+        self._points, self._index = points, {point: index for index, point in enumerate(points)}
+        self.votes: dict[str, list[Mark]] = {}  # the mark of each run of a point
+        self.noisy: set[str] = set()  # the points whose value lay near neither level
 
-    @property
-    def wrong_end(self) -> dt.date | None:
-        """The given good or bad day whose run had the opposite result, if there is one."""
-        expected = {self.bad: "bad", self.good: "good"}
-        return next((day for day, mark in expected.items() if self.marks.get(day, mark) != mark), None)
-
-    @property
-    def last_good(self) -> dt.date:
-        return max((day for day, mark in self.marks.items() if mark == "good"), default=self.good)
+    def mark(self, point: str) -> Mark | None:
+        """Return what most of a point's runs say."""
+        votes = self.votes.get(point)
+        lead = votes.count("bad") - votes.count("good") if votes else 0
+        return "bad" if lead > 0 else "good" if lead < 0 else "skipped" if votes else None
 
     @property
-    def suspects(self) -> list[dt.date]:
-        """The days that may be the first bad one. The last of them is known to be bad."""
-        bad = min((day for day, mark in self.marks.items() if mark == "bad"), default=self.bad)
-        good = self.last_good
-        return [good + dt.timedelta(days) for days in range(1, (bad - good).days + 1)]
+    def wrong_end(self) -> str | None:
+        """The given good or bad point whose runs had another result, if there is one."""
+        expected = {self._points[-1]: "bad", self._points[0]: "good"}
+        return next((end for end, mark in expected.items() if self.mark(end) not in (None, mark)), None)
 
-    def next_day(self) -> dt.date | None:
-        """Return the day to run next, or None when the search is over."""
-        if self.wrong_end:
-            return None
-        for end in (self.bad, self.good):
-            if end not in self.marks:
+    @property
+    def last_good(self) -> str:
+        return max(
+            (p for p in self.votes if self.mark(p) == "good"),
+            key=self._index.__getitem__,
+            default=self._points[0],
+        )
+
+    @property
+    def suspects(self) -> Sequence[str]:
+        """The points that may be the first bad one. The last of them is known to be bad."""
+        bad = min(
+            (self._index[p] for p in self.votes if self.mark(p) == "bad"), default=len(self._points) - 1
+        )
+        return self._points[self._index[self.last_good] + 1 : bad + 1]
+
+    def next_point(self) -> str | None:
+        """Return the point to run next, or None when the search is over."""
+        for point, votes in self.votes.items():
+            is_tied = votes.count("good") == votes.count("bad") > 0
+            if len(votes) < MOST_RUNS and (is_tied or (point in self.noisy and len(votes) == 1)):
+                return point
+        if end := self.wrong_end:
+            return end if self.votes[end] in (["good"], ["bad"]) else None
+        for end in (self._points[-1], self._points[0]):
+            if end not in self.votes:
                 return end
         suspects = self.suspects
-        untried = [(index, day) for index, day in enumerate(suspects, 1) if day not in self.marks]
-        return min(untried, key=lambda each: abs(2 * each[0] - len(suspects)))[1] if untried else None
+        if untried := [(index, point) for index, point in enumerate(suspects, 1) if point not in self.votes]:
+            return min(untried, key=lambda each: abs(2 * each[0] - len(suspects)))[1]
+        return next((point for point in (suspects[-1], self.last_good) if len(self.votes[point]) == 1), None)

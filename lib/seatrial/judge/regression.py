@@ -54,6 +54,7 @@ class NoRegression(Check):
     nights: int = Field(default=3, ge=1, le=10)  # slow nights in a row that fail
     by: Annotated[tuple[str, ...], Listed] | None = None  # the dimensions that last across nights
     where: dict[str, str] = Field(default_factory=dict)  # only series with these dimensions
+    confirm: bool = False  # whether a slow night is settled at once, against the last good night's image
 
     is_bounded = uses_history = True
     _placeholders: ClassVar[dict[str, Any]] = {"metric": "?", "better": "higher"}

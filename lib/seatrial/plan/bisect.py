@@ -31,6 +31,16 @@ class Question(BaseModel):
     def value(self, result: Result) -> float | None:
         return _value(result, self.metric) if self.metric else None
 
+    @property
+    def days(self) -> list[str]:
+        return [str(self.good + dt.timedelta(number)) for number in range((self.bad - self.good).days + 1)]
+
+    def is_noisy(self, result: Result) -> bool:
+        """Say whether a value lies in the middle half between the levels."""
+        if (value := self.value(result)) is None or not self.levels:
+            return False
+        return 4 * abs(value - sum(self.levels) / 2) < abs(self.levels[1] - self.levels[0])
+
     def mark(self, result: Result) -> Mark:
         if not self.metric:
             return "good" if result.passed else "bad" if is_judged(result) else "skipped"

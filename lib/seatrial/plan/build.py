@@ -1,7 +1,8 @@
 """Build the plan of a run: the tests that a suite and its parameters select, validated."""
 
 import datetime as dt
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from seatrial import clock
+from seatrial.judge.pairs import MIN_PAIRS, paired_checks
 from seatrial.plan import validation
-from seatrial.plan.definition import OPTIONS, Definition, RunOptions, parse_keep
+from seatrial.plan.definition import MAX_PAIRS, OPTIONS, Definition, RunOptions, parse_keep
+from seatrial.plan.images import with_image
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
 from seatrial.records.starts import NIGHT, TRIAL
@@ -23,6 +26,8 @@ from seatrial.spec.notes import merged_notes
 from seatrial.spec.result import Result, Reused
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
+
+_LABELLING = ("keep", "workdir", "base_workdir", "pairs", "label")  # the options that are labels too
 
 
 class RunLabels(BaseModel):
@@ -38,6 +43,9 @@ class RunLabels(BaseModel):
     reused: dict[str, Reused] = {}  # by the id of each needed test that is not run
     left_red: dict[str, str] = {}  # the tests that `failed` was to run and cannot, each with the reason
     inputs: dict[str, str] = {}  # for each test that needs others, a fingerprint of their definitions
+    bases: dict[str, str | None] = {}  # for each test that is judged against a base, that one's image
+    base_workdir: Workdir | None = None
+    pairs: int = MAX_PAIRS
     variant: str = ""  # a fingerprint of the parameters, if they are changed
     suite: str
     team: str | None = None
@@ -45,6 +53,7 @@ class RunLabels(BaseModel):
     code_version: str | None = None
     trial: bool = False
     unrecorded: bool = False
+    label: str | None = None
     link: str | None = None
     started_by: str | None = None
     commit: str | None = None
@@ -67,10 +76,10 @@ class RunLabels(BaseModel):
 
     def under(self, site: Site, options: RunOptions) -> "RunLabels":
         """Return the labels of a run with these options. This is the one rule for what a trial is."""
-        is_changed = bool(self.variant or options.workdir)
+        is_changed = bool(self.variant or options.workdir or options.against)
         unrecorded = site.production and not (is_changed or options.deployed or options.record)
         labels = {"trial": is_changed or unrecorded, "unrecorded": unrecorded}
-        return self.model_copy(update=labels | {"keep": options.keep, "workdir": options.workdir})
+        return self.model_copy(update=labels | {name: getattr(options, name) for name in _LABELLING})
 
 
 @dataclass(frozen=True)
@@ -163,10 +172,13 @@ async def prepare(
     )
     if options.record and plan.trial:
         problems.append(
-            "a run with a changed image or parameter is a trial; leave out that, or record (--record)"
+            "a run with a changed image or parameter, or a base, is a trial; leave out that, or record (--record)"
         )
+    problems += _option_problems(options)
     if options.reuse and not problems:
         plan = await _reusing(plan, resumed.reused if resumed else None)
+    if options.against and plan.tests:
+        plan = _against(plan, options.against, problems)
     secrets, missing = await load_secrets(plan.tests, site)
     _refuse(definition, problems + missing + _workdir_problems(plan))
     return plan, secrets
@@ -178,13 +190,12 @@ def options_of(
     """Return the command line's options joined with those among the flow's parameters."""
     values, given = definition.bind(parameters)[0], given or RunOptions()
     ours = {name: values[name] for name in OPTIONS.keys() - definition.own_parameters.keys()}
-    failed = given.failed or ours.get("failed", False)
-    keep = given.keep or (parse_keep(ours["keep"]) if ours.get("keep") else None)
-    reuse, record = (
-        failed or given.reuse or ours.get("reuse", False),
-        given.record or ours.get("record", False),
+    ours["keep"] = parse_keep(ours["keep"]) if ours.get("keep") else None
+    usual = RunOptions()
+    options = replace(
+        given, **{name: value for name, value in ours.items() if value not in (getattr(usual, name), "")}
     )
-    return replace(given, failed=failed, reuse=reuse, keep=keep, record=record)
+    return replace(options, reuse=options.reuse or options.failed)
 
 
 def labels_of(
@@ -208,6 +219,35 @@ async def _reusing(plan: Plan, settled: Mapping[str, Reused] | None) -> Plan:
     notes = [f"{id} is not run again: its output of {each.date} is reused" for id, each in reused.items()]
     notes += [f"{id} cannot be reused, so it runs: {why}" for id, why in reuse.refused.items()]
     return replace(plan, tests=_only(plan.tests, to_run), notes=(*plan.notes, *notes)).labelled(reused=reused)
+
+
+def _option_problems(options: RunOptions) -> Iterator[str]:
+    if options.label and not re.fullmatch(r"(?!\d{4}-\d\d-\d\d$)\w[\w.+/-]{0,99}", options.label, re.ASCII):
+        yield f"label {options.label!r} must be up to 100 letters, digits and _.+/-, and no date"
+    if not MIN_PAIRS <= options.pairs <= 50:
+        yield f"pairs is {options.pairs}; choose from {MIN_PAIRS} to 50"
+    if options.against and options.keep:
+        yield "a test's hardware is needed for its base, so against cannot keep it; leave out one of them"
+
+
+def _against(plan: Plan, base: str, problems: list[str]) -> Plan:
+    """Give each test its base, and say the most that this can cost."""
+    options = plan.options
+    tests = plan.tests if options.workdir else with_image(plan.tests, base, options.is_one_of_many, problems)
+    bases = {
+        test.id: other.image
+        for test, other in zip(plan.tests, tests, strict=True)
+        if options.workdir or other is not test
+    }
+    problems += [each for test in tests if test.id in bases for each in validation.in_test(test, plan.site)]
+    runs = [
+        (test, 2 * options.pairs if paired_checks(test) else 2) for test in plan.tests if test.id in bases
+    ]
+    runs += [(test, 1) for test in plan.tests if test.id not in bases]
+    hours = sum(count * test.size * test.timeout.total_seconds() / 3600 for test, count in runs)
+    most = sum(count for _, count in runs)
+    cost = f"against {base}: at most {most:,} runs and, by their timeouts, {hours:,.1f} hours"
+    return replace(plan, notes=(*plan.notes, f"{cost} of chips or hosts")).labelled(bases=bases)
 
 
 def _workdir_problems(plan: Plan) -> list[str]:
@@ -272,18 +312,23 @@ def _draft(
     globs = [values["only"]] if isinstance(values["only"], str) else values["only"] or []
     globs = [] if failures and is_settled else list(filter(None, globs))
     known = all_ids | {*failures.red, *failures.blocked} if failures else all_ids
-    picked = _picked(known, globs, problems) if tests and globs else set(known)
+    unmatched: list[str] = [] if options.is_one_of_many else problems
+    picked = _picked(known, globs, unmatched) if tests and globs else set(known)
+    if options.where and tests and not (picked := picked & _where(tests, definition.owner, options.where)):
+        unmatched.append(
+            f"no selected test has {' and '.join(map('='.join, options.where))}; see `seatrial plan`"
+        )
     night = failures.date_of(picked) if failures else clock.today()
     if failures:
         of_all["left_red"] = failures.left_red(picked, all_ids)
         picked = (picked & failures.red.keys()) - of_all["left_red"].keys()
-    if globs or failures:
+    if globs or failures or options.where:
         tests = _select(tests, picked, problems, with_references=bool(failures))
     needed = {id for test in tests for id in test.needs} - set(globs)
     wanted = picked if failures else picked - needed
     wanted |= {id for test in tests for id in test.compared_with}
     if tests and values["image"]:
-        tests = _with_image(tests, values["image"], problems)
+        tests = with_image(tests, values["image"], options.is_one_of_many, problems)
     problems += [problem for test in tests for problem in validation.in_test(test, site)]
     today = clock.today()
     date = values["date"] or night
@@ -317,6 +362,17 @@ def _picked(ids: Collection[str], globs: list[str], problems: list[str]) -> set[
     return picked
 
 
+def _where(tests: Sequence[Test], owner: str, where: Sequence[tuple[str, str]]) -> set[str]:
+    """Return the tests that fit every key. Several values of one key are alternatives, and may be globs."""
+
+    def fits(test: Test, key: str) -> bool:
+        own = {"group": test.group, "owner": test.owner or owner, "accelerator": test.accelerator}.get(key)
+        value = test.dimensions.get(key, own)
+        return value is not None and any(pick(glob, [value]) for name, glob in where if name == key)
+
+    return {test.id for test in tests if all(fits(test, key) for key, _ in where)}
+
+
 def _select(tests: list[Test], picked: set[str], problems: list[str], with_references: bool) -> list[Test]:
     """Return the picked tests, all that they need, and perhaps those that their SameAs checks name."""
     by_id = {test.id: test for test in tests}
@@ -337,18 +393,3 @@ def _only(tests: list[Test], chosen: set[str]) -> list[Test]:
         for test in tests
         if test.id in chosen
     ]
-
-
-def _with_image(tests: list[Test], image: str, problems: list[str]) -> list[Test]:
-    images = {test.image for test in tests}
-    if len(images) > 1 or None in images:
-        listed = ", ".join(sorted(image or "none" for image in images))
-        problems.append(
-            f"image replaces one image, and these tests have: {listed}; select fewer with only (-k)"
-        )
-        return tests
-    try:
-        return [test.replace(image=image) for test in tests]
-    except BadInput as error:
-        problems += error.problems
-        return tests

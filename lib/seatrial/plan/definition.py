@@ -22,19 +22,26 @@ from seatrial.spec.names import fingerprint
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir
 
+MAX_PAIRS = 8
 MAX_KEEP = dt.timedelta(hours=8)
 _DURATION = re.compile(r"(?:(\d{1,6}(?:\.\d+)?)h)?(?:(\d{1,6}(?:\.\d+)?)m)?(?:(\d{1,6})s)?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The options of a run. The first four are also parameters of the flow."""
+    """The options of a run. Those before `workdir` are also parameters of the flow."""
 
     failed: bool = False
     reuse: bool = False
     keep: dt.timedelta | None = None
     record: bool = False
+    label: str | None = None
+    against: str | None = None  # an image or, with a workdir, a revision
+    pairs: int = MAX_PAIRS
     workdir: Workdir | None = None
+    base_workdir: Workdir | None = None  # the tree of that revision
+    where: tuple[tuple[str, str], ...] = ()
+    is_one_of_many: bool = False  # as with --all, where a suite may have nothing that is asked for
     deployed: bool = False  # whether a deployment started it
 
 
@@ -71,6 +78,11 @@ OPTIONS = {
     "failed": _parameter("failed", bool, "Run only what is still red.", False),
     "reuse": _parameter("reuse", bool, "Take the outputs of needed tests from their latest pass.", False),
     "keep": _parameter("keep", str | None, "Hold a failed test's hardware for this long, such as 30m."),
+    "label": _parameter("label", str | None, "A name for the run's results, such as v1.4-rc1."),
+    "against": _parameter(
+        "against", str | None, "Judge each test against this image, run beside it, as a trial."
+    ),
+    "pairs": _parameter("pairs", int, "The most pairs of runs that comparing one test may take.", MAX_PAIRS),
     "record": _parameter(
         "record", bool, "Make a run that no deployment starts count on a production site.", False
     ),

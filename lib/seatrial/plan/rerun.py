@@ -97,7 +97,11 @@ def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date)
     if series == starts.TRIAL:  # with no parameter changed, a later night has overtaken it
         trials = [run for run in trials if all(run.date >= each.date for each in ended if each.is_whole)]
     trial_ids = {run.run_id for run in trials}
-    tried = [each for each in read(trials[0].date) if each.run_id in trial_ids] if trials else []
+    tried = (
+        [each for each in read(trials[0].date) if each.run_id in trial_ids and not each.extra_of]
+        if trials
+        else []
+    )
     on_night = nights.latest(night, ended)
     in_trial = nights.latest(tried, [run for run in trials if run.run_id not in alive])
     if not (on_night or in_trial):

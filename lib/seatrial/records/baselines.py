@@ -45,6 +45,9 @@ class Baselines:
         self._site, self._suite, self._dataset = site, suite, dataset
         self._record, self._tests = record, tests
         self._history_by_test: dict[str, list[Result]] = {}
+        self.unused: set[str] = (
+            set()
+        )  # the tests that are judged against a base, and not against their nights
         self._failures: list[Result] | None = None
         self._reading = threading.Lock()
 
@@ -53,6 +56,8 @@ class Baselines:
 
         The history is read once for all tests with a `NoRegression`, and once for all without.
         """
+        if test.id in self.unused:
+            return []
         try:
             with self._reading:
                 if test.id not in self._history_by_test:

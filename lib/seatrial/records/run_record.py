@@ -78,6 +78,14 @@ class Entry(BaseModel):
         return "ended" if self.outcome else "abandoned" if self.ending else "created"
 
     @property
+    def is_final(self) -> bool:
+        """Whether a comparison with a base made the result, or needed it. To run it again would be to draw lots."""
+        against = self.result and self.result.against
+        return bool(
+            self.workload.extra_of or (against and (against.pairs > 1 or against.verdict == "undecided"))
+        )
+
+    @property
     def can_be_judged_again(self) -> bool:
         """Whether only checks decided the result, from files that no other attempt can have overwritten."""
         paths = [source.path for source in self.workload.sources if source.path]

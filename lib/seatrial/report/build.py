@@ -37,7 +37,7 @@ _KINDS = {"expired": "Expired", "release": "Healthy", "flaky": "Flaky"}
 def write_report(site: Site, path_or_url: str, days: int = 30) -> str:
     """Write the report of the last days, without trials. Return a summary of one line."""
     history = site.open_history()
-    return _write(site, path_or_url, _batches(_tests(history, days)), history)
+    return _write(site, path_or_url, _batches(_tests(history, days)), history, [])
 
 
 def hours_document(site: Site, days: int) -> dict[str, Any]:
@@ -63,9 +63,17 @@ def _tests(history: History, days: int) -> Iterator[list[Result]]:
     )
 
 
-def write_page(site: Site, path_or_url: str, results: Sequence[Result]) -> str:
-    """Write a report of just these results."""
-    return _write(site, path_or_url, [results], None)
+def write_page(
+    site: Site, path_or_url: str, results: Sequence[Result], unjudged: Sequence[tuple[str, str]] = ()
+) -> str:
+    """Write a report of just these results, and of the suites and ids that should have had one."""
+    return _write(
+        site,
+        path_or_url,
+        [results],
+        None,
+        [(NO_TEAM, f"{suite}/{id} got no verdict") for suite, id in unjudged],
+    )
 
 
 def _batches(tests: Iterable[list[Result]]) -> Iterator[list[Result]]:
@@ -79,7 +87,13 @@ def _batches(tests: Iterable[list[Result]]) -> Iterator[list[Result]]:
     yield batch
 
 
-def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], history: History | None) -> str:
+def _write(
+    site: Site,
+    path_or_url: str,
+    batches: Iterable[Sequence[Result]],
+    history: History | None,
+    absent: list[tuple[str, str]],
+) -> str:
     """Write the page. With the `history` that the batches come from, it covers the whole site."""
     rows: list[Row] = []
     hours: dict[tuple[str, str], Hours] = {}
@@ -94,7 +108,7 @@ def _write(site: Site, path_or_url: str, batches: Iterable[Sequence[Result]], hi
         rows += rows_of(quarantine.applied_now(entries, results), partial(packages.load, site.output_root))
         add_hours(hours, results)
         advised |= dict.fromkeys(() if advice else quarantine.advice(site, results, entries))
-    begun, missed, absent = {}, {}, []
+    begun, missed = {}, {}
     try:
         if history:
             begun = {start.suite: start for start in starts.of_suites(site).list().values()}

@@ -15,16 +15,21 @@ from seatrial.spec.result import Result
 from seatrial.spec.text import one_line
 
 
-def run_document(results: Sequence[Result]) -> dict[str, Any]:
+def run_document(suite: str, results: Sequence[Result]) -> dict[str, Any]:
     return {
-        "suite": results[0].suite,
+        "suite": suite,
         "passed": not any(map(is_red, results)),
         "tests": [_test(result) for result in results],
     }
 
 
 def history_document(results: Sequence[Result]) -> list[dict[str, Any]]:
-    return [{"suite": result.suite, "date": result.date.isoformat()} | _test(result) for result in results]
+    return [
+        json.loads(result.model_dump_json())
+        | _test(result)
+        | {"seconds": None if result.duration is None else result.duration.total_seconds()}
+        for result in results
+    ]
 
 
 def _test(result: Result) -> dict[str, Any]:
@@ -57,6 +62,8 @@ def _test(result: Result) -> dict[str, Any]:
         "reused": {id: each.model_dump(mode="json") for id, each in result.reused.items()},
         "kept_until": result.kept_until and result.kept_until.isoformat(),
         "enter": list(result.enter),
+        "label": result.label,
+        "against": result.against and result.against.model_dump(),
     }
 
 

@@ -1,8 +1,8 @@
-"""Results for Prefect's UI. One of its versions shows a table's cells as they are; another may read Markdown."""
+"""Results for a pull request, and for Prefect's UI, which may show a table's cells as they are or as Markdown."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from seatrial.history.nights import is_red
 from seatrial.report import text
@@ -53,3 +53,29 @@ def literal(value: str) -> str:
         return line
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def summary_page(results: Sequence[Result]) -> str:
+    """Return what a pull request shows of a run: a table for each suite."""
+    parts = []
+    for suite in dict.fromkeys(result.suite for result in results):
+        own = [result for result in results if result.suite == suite]
+        rows = [
+            {
+                "test": r.id,
+                "verdict": text.verdict(r),
+                "base": r.against.verdict if r.against else "",
+                "headline": r.headline,
+            }
+            for r in worst_first(own)
+        ]
+        parts.append(f"### {literal(suite)}: {summary(own)}\n\n{table(rows)}")
+    return "\n".join(parts) or "No selected test is red.\n"
+
+
+def table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Return a table of plain texts, without its empty columns. A bar would end a cell even in a code span."""
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    cells = [[literal(row[name].replace("|", "¦")) for name in names] for row in rows[:MAX_ROWS]]
+    lines = [f"| {' | '.join(line)} |\n" for line in [names, ["---"] * len(names), *cells]]
+    return "".join(lines) + f"\nAnd {len(rows) - MAX_ROWS} more.\n" * (len(rows) > MAX_ROWS)

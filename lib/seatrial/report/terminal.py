@@ -115,7 +115,8 @@ class ProgressView:
     def update(self, progress: Progress) -> None:
         if progress.result:
             self._active.pop(progress.id, None)
-            self.results[progress.id] = progress.result
+            if not progress.result.extra_of:
+                self.results[progress.id] = progress.result
             self._print(verdict_line(progress.result))
             for command in progress.result.enter[:1]:  # now, since the run may outlast the hardware
                 self._print(Text(f"kept      {one_line(progress.id)}: {printable(command)}"))

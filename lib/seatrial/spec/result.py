@@ -60,6 +60,13 @@ class Reused(_Stored):
     trial: bool = False
 
 
+class Against(_Stored):
+    """How a test compares with its base."""
+
+    verdict: Literal["worse", "undecided", "same", "better", "fails on the base too", "not compared"]
+    pairs: int = 0
+
+
 class Result(_Stored):
     format: int = 1
     suite: str
@@ -115,6 +122,10 @@ class Result(_Stored):
     inputs: str | None = None  # a fingerprint of the definitions of the tests that it needs
     revised_at: dt.datetime | None = None  # when its checks changed, after it had run
     paused: bool = False  # cancelled only because its run was paused
+    label: str | None = None  # of its run
+    against: Against | None = None
+    extra_of: str | None = None  # the test whose comparison with its base this is one more run for
+    extra_seconds: float = 0  # for which those runs ran
     kept_until: dt.datetime | None = None  # when its hardware is given back
     enter: tuple[str, ...] = ()  # until then, the command that opens a shell on each host
 

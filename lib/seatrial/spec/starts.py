@@ -9,6 +9,8 @@ class RunStart(BaseModel):
     """A run that has begun. It is stored before any of its tests starts."""
 
     run_id: str
+    suite: str = ""
+    label: str | None = None
     date: dt.date
     at: AwareDatetime
     tests: list[str]  # the ids of those that were selected

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Self
 
@@ -19,7 +20,7 @@ from seatrial.spec.accelerators import Accelerator, parse_accelerator
 from seatrial.spec.base import Duration, Listed, Spec
 from seatrial.spec.checks import AnyCheck, Check
 from seatrial.spec.functions import Function, as_steps
-from seatrial.spec.names import fingerprint
+from seatrial.spec.names import distinct_slug, fingerprint
 from seatrial.spec.options import Options
 from seatrial.spec.scripts import Passable, Script
 from seatrial.spec.sources import AnySource
@@ -163,6 +164,21 @@ class Test(Spec):
             changes.get(key, fields[key]) != fields[key] for key in ("name", "accelerator", "replicas")
         )
         return type(self)(**fields | {"id": None if renamed else self.explicit_id} | changes)
+
+    def tagged(self, tag: str, others: Collection[str]) -> Self:
+        """Return a copy under the id ID@TAG, which has its own attempts. It follows the copies of `others`."""
+
+        def named(id: str) -> str:
+            return (
+                f"{id if len(id) < 170 else distinct_slug(id, 170)}@{tag}"  # an id has up to 200 characters
+            )
+
+        def followed(id: str) -> str:
+            return named(id) if id in others else id
+
+        checks = tuple(check.following(followed) for check in self.checks)
+        changes = {"needs": tuple(map(followed, self.needs)), "after": (), "checks": checks}
+        return self.model_copy(update=changes | {"explicit_id": named(self.id)})
 
     @classmethod
     def from_xlml(cls, path: str | os.PathLike[str], *, target: str, **overrides: Any) -> Self:

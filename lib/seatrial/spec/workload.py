@@ -44,6 +44,7 @@ class Workload(BaseModel):
     withheld: tuple[str, ...] = ()  # the names of secrets, which it must not inherit from the flow
     scheduled: bool = False  # whether a schedule began the run
     trial: bool = False
+    extra_of: str | None = None  # as in `Result`
     workdir: Workdir | None = None
     keep: dt.timedelta | None = None  # how long its hardware is held if it fails
     learnt_stall: StallLimit | None = None

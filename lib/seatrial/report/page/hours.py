@@ -32,7 +32,7 @@ def add_hours(totals: dict[tuple[str, str], Hours], results: Sequence[Result]) -
             continue
         hours = totals.setdefault((result.team or NO_TEAM, chip), Hours())
         last = rate * max(0, result.duration.total_seconds()) if result.duration else 0
-        hours.used += last + rate * result.lost_seconds
+        hours.used += last + rate * (result.lost_seconds + result.extra_seconds)
         hours.retries += rate * result.lost_seconds
         if result.cause == "hang":
             hours.hangs += last
