@@ -54,7 +54,7 @@ def history():
     return Site(name="embedded").open_history()
 
 
-async def test_a_planted_failure_is_found_in_seven_runs_and_no_day_runs_twice(sample):
+async def test_a_planted_failure_is_found_in_nine_runs_and_no_search_repeats_them(sample):
     ran = sample("[ $day -lt 12 ]")
     history().record(night(0, []))
     history().record(night(30, [], verdict="failed", cause="code"))
@@ -63,7 +63,7 @@ async def test_a_planted_failure_is_found_in_seven_runs_and_no_day_runs_twice(sa
     assert state.message.startswith("The first bad image is of 2026-01-12, i:2026-01-12: ")
     days = ran()
     assert days[:2] == [31, 1]
-    assert len(days) <= 7
+    assert len(days) <= 9 and days[-2:] == [12, 11]
     assert [r.trial for r in history().read(since=day(1))].count(True) == len(days)
     assert len(history().read(since=day(1), ids=["train"])) == 2
 
@@ -102,7 +102,7 @@ async def test_an_error_gives_a_range_and_a_repeat_tries_only_that_day(sample, m
     assert "one of 2026-01-02 to 2026-01-03" in first.message
     assert "no route" in first.message
     assert "is of 2026-01-02" in (await search(good=day(1), bad=day(3))).message
-    assert ran() == [3, 1, 2]
+    assert ran() == [3, 1, 3, 1, 2, 2]
 
 
 async def test_retry_tries_a_day_again_although_the_search_was_cut_short(sample, monkeypatch, prefect):
@@ -124,13 +124,13 @@ async def test_retry_tries_a_day_again_although_the_search_was_cut_short(sample,
     prefect.set_flow_run_state(run_id, AwaitingRetry(), force=True)
     state = await run_flow_async(bisect, prefect.read_flow_run(run_id), parameters, return_type="state")
     assert "is of 2026-01-02" in state.message
-    assert ran() == [3, 1, 2]
+    assert ran() == [3, 1, 3, 1, 2, 2]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("known", [True, False])
 @pytest.mark.long
-async def test_a_planted_shift_is_found_in_seven_runs(sample, known):
+async def test_a_planted_shift_is_found_in_nine_runs(sample, known):
     fields = (
         r"""metrics=[LogPattern(r'speed: (?P<speed>\d+)')], checks=[NoRegression('speed', better='higher')]"""
     )
@@ -139,7 +139,7 @@ async def test_a_planted_shift_is_found_in_seven_runs(sample, known):
         history().record(night(number, [Measurement(metric="speed", value=100 if number < 22 else 80)]))
     state = await search(metric="speed", **{} if known else {"good": day(1), "bad": day(31)})
     assert state.message.startswith("The first bad image is of 2026-01-23, i:2026-01-23: speed is 81.")
-    assert len(ran()) <= 7
+    assert len(ran()) <= 9
     flat = await search(metric="speed", good=day(23), bad=day(31))
     assert flat.message.startswith("It does not reproduce")
 
@@ -162,7 +162,7 @@ async def test_a_stopped_search_leaves_nothing_running_and_goes_on(sample, tmp_p
     assert not processes_of(tmp_path)
     gate.open()
     assert "is of 2026-01-02" in (await search(good=day(1), bad=day(3))).message
-    assert ran() == [3, 1, 2, 2]
+    assert ran() == [3, 1, 2, 2, 2, 1]
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ async def test_after_an_eviction_it_follows_the_same_workload(sample, tmp_path, 
     prefect.set_flow_run_state(seen[0], AwaitingRetry(), force=True)
     state = await run_flow_async(bisect, prefect.read_flow_run(seen[0]), parameters, return_type="state")
     assert "is of 2026-01-02" in state.message
-    assert ran() == [3, 1, 2]
+    assert ran() == [3, 1, 2, 2, 1]
 
 
 @pytest.mark.slow
@@ -217,11 +217,12 @@ def test_the_command(sample, tmp_path):
 
 def test_an_image_that_ran_and_broke_is_not_taken_for_a_missing_one():
     question, test = Question(good=day(1), bad=day(3)), Test(name="train", run="true", image="i:{date}")
-    search = Search(day(1), day(3), {day(1): "good", day(2): "skipped", day(3): "bad"})
+    search = Search(days := question.days)
+    search.votes = dict(zip(days, (["good"], ["skipped"], ["bad"]), strict=True))
 
     def answer(**middle):
-        results = {day(2): night(1, [], cause="image", **middle), day(3): night(2, [])}
-        return _conclusion(question, search, results, test)
+        results = {days[1]: night(1, [], cause="image", **middle), days[2]: night(2, [])}
+        return _conclusion(question, search, results, test, None)
 
     assert answer(verdict="error").is_completed()
     assert "is one of 2026-01-02 to 2026-01-03" in answer(verdict="failed", exit_code=1).message

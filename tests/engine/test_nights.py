@@ -24,6 +24,8 @@ from seatrial.spec.errors import BadInput
 from seatrial.spec.starts import RunStart
 from tests.cli.conftest import seatrial  # noqa: F401
 from tests.engine.running import night_of, run_tests, suite_of
+from tests.helpers import workload_of
+from tests.report.helpers import result_of
 from tests.report.pages import nights, shown_on
 
 SITE = Site(name="embedded")
@@ -56,6 +58,23 @@ async def test_a_site_reads_only_its_own_results_and_those_of_its_former_names(p
     assert sections(Site(name="prod"), tmp_path)[1] == {"one": "New failures"}
     for site in (Site(name="prod"), Site(name="renamed", former_names=["prod"])):
         assert len((await prepare(sample.definition, site, {"failed": True}))[0].tests) == 1
+
+
+async def test_a_renamed_site_still_has_its_red_tests_and_its_leftovers(home):
+    renamed, sample = Site(name="new", former_names=["old"]), suite_of(*until_fixed(home, "a", "b"))
+    yesterday = clock.now() - dt.timedelta(1)
+    for name, at, ids in (("old", yesterday, ["a", "b"]), ("new", clock.now(), ["a"])):
+        start = RunStart(run_id=name, date=at.date(), at=at, tests=ids, is_whole=len(ids) == 2)
+        starts.save_run(Site(name=name), "sample", starts.NIGHT, start)
+        SITE.open_history().record(
+            result_of("a", site=name, run_id=name, date=at.date(), ended_at=clock.now())
+        )
+    assert [test.id for test in (await prepare(sample.definition, renamed, {"failed": True}))[0].tests] == [
+        "b"
+    ]
+    left = workload_of(Test(name="left", run="sleep 600"), home / "output", site="old", created_at=yesterday)
+    await Site(name="old").backend("local").provision(left, {})
+    assert [each.name for each in (await sweep(renamed, False)).removed] == [left.name]
 
 
 async def test_a_check_says_when_only_another_site_has_its_history(prefect):

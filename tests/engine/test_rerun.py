@@ -177,6 +177,8 @@ async def test_an_output_whose_file_was_replaced_is_not_reused(prefect, tmp_path
         ("python -m anything", True),
         ("bash /app/convert.sh", True),
         ("make", True),
+        ("echo building && cargo build", True),
+        ("echo $(ninja)", True),
         ("cp -r . /out", True),
         ("./convert", True),
         ("cp $SEATRIAL_WORKDIR/x /out", True),

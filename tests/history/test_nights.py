@@ -68,18 +68,19 @@ def test_a_run_of_the_whole_suite_does_away_with_an_old_name():
 
 
 @pytest.mark.parametrize(
-    ("night", "trial", "by_hand", "changed"),
+    ("night", "trial", "by_hand", "patched", "changed"),
     [
-        (("F", 0), (".", 1), True, False),
-        (("F", 1), (".", 0), True, True),
-        ((".", 0), ("F", 1), True, True),
-        ((".", 1), ("F", 0), False, True),
-        ((".", 0), (".", 1), False, False),
+        (("F", 0), (".", 1), True, True, False),
+        (("F", 1), (".", 0), True, True, True),
+        ((".", 0), ("F", 1), True, True, True),
+        ((".", 1), ("F", 0), False, True, True),
+        ((".", 0), (".", 1), False, False, False),
     ],
 )
-def test_what_is_still_red_in_a_trial(night, trial, by_hand, changed):
+def test_what_is_still_red_in_a_trial(night, trial, by_hand, patched, changed):
     latest = {"a": result(*night)}, {"a": result(*trial)}
-    assert [bool(nights.still_red(*latest, is_changed)) for is_changed in (False, True)] == [by_hand, changed]
+    kinds = [(True, False), (False, False), (False, True)]
+    assert [bool(nights.still_red(*latest, *kind)) for kind in kinds] == [by_hand, patched, changed]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_damaged_quarantine_stops_no_test_and_is_named(prefect):
     file.write_text("{")
     state = run_tests(Test(name="fine", run="true")).state
     assert state.is_completed()
-    assert "fine.json is damaged" in state.message
+    assert "fine.embedded.json is damaged" in state.message
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,12 @@ def test_advice(story, until, kinds):
         night(number, [], suite="sample", definition="a", **NIGHTS[mark]) for number, mark in enumerate(story)
     ]
     assert [advice.kind for advice in quarantine.advice(SITE, results)] == kinds
+
+
+def test_a_quarantine_holds_only_for_its_own_site():
+    add("known")
+    assert [each.glob for each in quarantine.read(Site(name="new", former_names=["embedded"]))] == ["known"]
+    assert not quarantine.read(Site(name="prod"))
 
 
 def test_an_exact_id_covers_only_itself(prefect):

@@ -77,14 +77,17 @@ def quarantine(
     if json:
         output.print_json(
             [
-                each.model_dump(mode="json", exclude={"exact"}, exclude_none=True)
+                each.model_dump(mode="json", exclude={"exact", "site"}, exclude_none=True)
                 | {"expired": each.until < today}
                 for each in listed
             ]
         )
     elif listed:
         rows = [
-            {name: value or "" for name, value in each.model_dump(mode="json", exclude={"exact"}).items()}
+            {
+                name: value or ""
+                for name, value in each.model_dump(mode="json", exclude={"exact", "site"}).items()
+            }
             | ({"until": f"{each.until} (expired)"} if each.until < today else {})
             for each in listed
         ]

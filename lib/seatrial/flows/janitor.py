@@ -23,6 +23,7 @@ from seatrial.records.history_writer import catch_up
 from seatrial.records.leases import dead_runs
 from seatrial.records.retention import prune
 from seatrial.records.run_record import RunRecord
+from seatrial.records.starts import names_of
 from seatrial.report import notify
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, explain
@@ -56,12 +57,21 @@ class Sweep:
 
 
 async def sweep(site: Site, dry_run: bool) -> Sweep:
-    """Clean up every target of a site. Trouble on one does not stop the others."""
+    """Clean up every target of a site, also under its former names. Trouble on one does not stop the others."""
+    report, *others = [await _sweep(each, dry_run, is_former=each is not site) for each in names_of(site)]
+    for other in others:
+        report.removed += other.removed
+        report.problems += other.problems
+    return report
+
+
+async def _sweep(site: Site, dry_run: bool, is_former: bool) -> Sweep:
     report = await _new_sweep(site)
     await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
     await _sweep_former_targets(site, dry_run, report)
     await asyncio.to_thread(_add_unrecorded_results, site, dry_run, report)
-    await asyncio.to_thread(_prune, site, dry_run, report)
+    if not is_former:  # the runs under its present name may need the outputs
+        await asyncio.to_thread(_prune, site, dry_run, report)
     if not dry_run:
         with suppress(InfraError):  # every reader passes over them in time
             await _remove_live_files(site, report)

@@ -128,11 +128,15 @@ def latest(results: Iterable[Result], runs: Sequence[RunStart]) -> dict[str, Res
 
 
 def still_red(
-    night: Mapping[str, Result | RunStart], trial: Mapping[str, Result | RunStart], is_changed: bool
+    night: Mapping[str, Result | RunStart],
+    trial: Mapping[str, Result | RunStart],
+    is_as_the_night: bool,
+    is_fixed: bool,
 ) -> dict[str, dt.date]:
     """Return the date of each test whose `latest` is no pass, on the night or in a trial.
 
-    A trial's pass answers for the night's failure only under changed parameters, which the night never runs.
+    The night's pass answers for a trial that `is_as_the_night`. A trial's pass answers for the night only if what
+    it changes `is_fixed`, as parameters are and the next patch is not.
     """
 
     def passed_since(other: Result | RunStart | None, red: Result | RunStart) -> bool:
@@ -147,7 +151,7 @@ def still_red(
             if not (passed_since(each, each) or passed_since(other.get(id), each))
         }
 
-    return red(trial, {} if is_changed else night) | red(night, trial if is_changed else {})
+    return red(trial, night if is_as_the_night else {}) | red(night, trial if is_fixed else {})
 
 
 @dataclass(frozen=True)

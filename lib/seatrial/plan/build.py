@@ -17,7 +17,7 @@ from seatrial.plan.definition import MAX_PAIRS, OPTIONS, Definition, RunOptions,
 from seatrial.plan.images import with_image
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
-from seatrial.records.starts import NIGHT, TRIAL
+from seatrial.records.starts import NIGHT, PATCH, TRIAL
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.ids import pick, settle_ids
@@ -72,7 +72,7 @@ class RunLabels(BaseModel):
     @property
     def series(self) -> str:
         """The name that the run shares with those whose failures `failed` would take."""
-        return self.variant or (TRIAL if self.trial else NIGHT)
+        return self.variant or (TRIAL if self.unrecorded else PATCH if self.trial else NIGHT)
 
     def under(self, site: Site, options: RunOptions) -> "RunLabels":
         """Return the labels of a run with these options. This is the one rule for what a trial is."""

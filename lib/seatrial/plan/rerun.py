@@ -29,11 +29,13 @@ from seatrial.spec.workload import Workdir, dated
 from seatrial.storage.store import Damaged
 
 SPANS = (3, 31, 366)  # in days; most suites run every night
-# The folder by another name, a glob, a script, and the programs that look for code where they start.
-_MAY_READ_ITS_FOLDER = re.compile(
-    r"SEATRIAL_WORKDIR|[*?]|(?<![\w.])\.(?![\w.])|\.(sh|py)\b|\b(PWD|pwd|python[\d.]*|(ba|z)?sh|source|c?make|bazel|pytest|tox|uv|pip3?|"
-    r"torchrun|accelerate|deepspeed|mpirun|git|ls|find)\b"
-)
+_NAMES_ITS_FOLDER = re.compile(r"SEATRIAL_WORKDIR|PWD|[*?]|(?<![\w.])\.(?![\w.])")
+_COMMAND = re.compile(r"(?:^|[;&|(`\n])\s*([^\s;&|()]+)")
+# These read no file that their arguments do not name.
+_COPYING = {
+    "aws", "cat", "cp", "curl", "date", "echo", "exit", "gcloud", "gsutil", "hf", "huggingface-cli", "mkdir", "mv",
+    "printf", "sleep", "tar", "test", "touch", "true", "wget",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date)
     ended = [run for run in runs if run.run_id not in alive]
     night: list[Result] = []
     if ended:
-        night = [each for each in read(min(run.date for run in ended)) if not each.trial]
+        since = min(run.date for run in ended) - starts.LOOK_BACK * (not any(run.is_whole for run in ended))
+        night = [each for each in read(since) if not each.trial]
     else:  # the history alone knows the latest night
         for days in SPANS:
             night = night or [r for r in read(min(until, clock.today()) - dt.timedelta(days)) if not r.trial]
@@ -107,7 +110,9 @@ def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date)
     if not (on_night or in_trial):
         why = history.only_elsewhere() or "select tests with only (-k)"
         raise BadInput(f"{suite.name}: it has no run on site {site.name!r} but for other trials; {why}")
-    red = nights.still_red(on_night, in_trial, is_changed=series != starts.TRIAL)
+    red = nights.still_red(
+        on_night, in_trial, series == starts.TRIAL, series not in (starts.TRIAL, starts.PATCH)
+    )
     judged = {(each.run_id, each.id) for each in night + tried}
     taken = {
         id: f"run {run.run_id[:8]} has it now; see `seatrial status`"
@@ -253,8 +258,10 @@ class Reuse:
 
 def may_read_workdir(test: Test, names: Collection[str]) -> bool:
     """Say whether a test could use a tree with these top-level names, which is true unless it plainly cannot."""
-    text = " ".join([test.setup or "", test.run, *test.env.values()])
-    return bool(test.steps or _MAY_READ_ITS_FOLDER.search(text) or any(name in text for name in names))
+    scripts = f"{test.setup or ''}\n{test.run}"
+    text = " ".join([scripts, *test.env.values()])
+    only_copies = not test.steps and set(_COMMAND.findall(scripts)) <= _COPYING
+    return not only_copies or bool(_NAMES_ITS_FOLDER.search(text)) or any(name in text for name in names)
 
 
 def _changed_output(entry: Entry) -> str:

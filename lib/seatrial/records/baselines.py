@@ -31,6 +31,7 @@ class Acceptance(BaseModel):
     metric: str
     first: dt.date
     last: dt.date
+    site: str | None = None  # format 1 may have none, and then holds for every site of its output
 
 
 _Acceptances = RootModel[list[Acceptance]]
@@ -72,6 +73,9 @@ class Baselines:
             accepted = _acceptances(self._site, self._suite, test.id)
         except BadInput as error:
             raise InfraError(str(error), "config") from error
+        accepted = [
+            each for each in accepted if each.site in (None, self._site.name, *self._site.former_names)
+        ]
         return [_marked(night, accepted) for night in self._history_by_test[test.id]]
 
     def failures_tonight(self, test_id: str) -> list[Result]:
@@ -129,6 +133,7 @@ class Baselines:
 
 def accept(site: Site, suite: str, test_id: str, levels: Sequence[Acceptance]) -> str:
     """Store accepted levels, and return the file that holds them. This blocks."""
+    levels = [level.model_copy(update={"site": site.name}) for level in levels]
     kept = [old for old in _acceptances(site, suite, test_id) if old not in levels]
     _store(site, suite).put(file_name(test_id), _Acceptances([*kept, *levels]))
     return _store(site, suite).url(file_name(test_id))

@@ -29,6 +29,7 @@ class Quarantine(BaseModel):
     glob: str
     reason: str = Field(min_length=1)
     until: dt.date  # the last night that it covers
+    site: str | None = None  # format 1 may have none, and then holds for every site of its output
     exact: bool = False  # the glob was a test's id, and stays one after that test is renamed
     owner: str | None = None  # who is to end it
     ticket: str | None = None  # where the fix is tracked
@@ -56,16 +57,25 @@ class Advice:
 
 def read(site: Site, suite: str | None = None, damaged: list[str] | None = None) -> list[Quarantine]:
     """Return the quarantines of a site or of one suite, also those that have expired."""
-    return list(_store(site).list(f"{file_name(suite) if suite else '*'}/*", damaged).values())
+    found = _store(site).list(f"{file_name(suite) if suite else '*'}/*", damaged).values()
+    return [entry for entry in found if entry.site in (None, site.name, *site.former_names)]
 
 
 def add(site: Site, entry: Quarantine) -> None:
     """Store a quarantine, in place of one with the same suite and glob."""
-    _store(site).put(f"{file_name(entry.suite)}/{file_name(entry.glob)}", entry)
+    others = [each for each in read(site, entry.suite) if each.glob == entry.glob and each.site != site.name]
+    entry = entry.model_copy(update={"site": site.name})
+    _store(site).put(_name(entry), entry)
+    for other in others:
+        remove(site, other)
 
 
 def remove(site: Site, entry: Quarantine) -> None:
-    _store(site).remove(f"{file_name(entry.suite)}/{file_name(entry.glob)}")
+    _store(site).remove(_name(entry))
+
+
+def _name(entry: Quarantine) -> str:
+    return f"{file_name(entry.suite)}/{file_name(entry.glob)}{f'.{entry.site}' if entry.site else ''}"
 
 
 def _store(site: Site) -> Store[Quarantine]:

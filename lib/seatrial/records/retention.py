@@ -36,7 +36,7 @@ def prune(site: Site, dry_run: bool) -> Iterator[str]:
         )
     if damaged:  # it may be what needs an output
         raise Damaged(f"no output is removed while {damaged[0]}")
-    # `failed` goes by the runs since a suite's latest whole night.
+    # `failed` goes by trials, and by the runs since a suite's latest whole night.
     nights = sorted(
         (run.order, name) for name, run in runs.items() if run.is_whole and f"-{starts.NIGHT}-" in name
     )
@@ -55,7 +55,11 @@ def prune(site: Site, dry_run: bool) -> Iterator[str]:
             yield entry.workload.output
         if not dry_run:
             _remove_pruned(_entries(site, run, damaged), with_shared=not left)
-            if left or run.order >= latest_whole.get(name.partition("/")[0], (cutoff.date(), cutoff)):
+            if (
+                left
+                or f"-{starts.NIGHT}-" not in name
+                or run.order >= latest_whole.get(name.partition("/")[0], (cutoff.date(), cutoff))
+            ):
                 store.put(name, run.model_copy(update={"pruned_on": today}))
             else:
                 store.remove(name)

@@ -13,8 +13,9 @@ from seatrial.spec.names import file_name
 from seatrial.spec.starts import RunStart, SuiteStart
 from seatrial.storage.store import Damaged, Store
 
-# The series of the runs that count. A trial's is TRIAL, or a fingerprint of the parameters that it changes.
-NIGHT, TRIAL = "night", "trial"
+# The series of the runs that count, of those that only do not, and of those with a workdir or a base.
+# A trial that changes parameters has a fingerprint of them.
+NIGHT, TRIAL, PATCH = "night", "trial", "patch"
 # How far back `recent` looks for a run of the whole suite.
 LOOK_BACK = dt.timedelta(days=31)
 
@@ -45,6 +46,11 @@ def save_suite(site: Site, start: SuiteStart) -> None:
         of_suites(site).put(name, start)
 
 
+def names_of(site: Site) -> list[Site]:
+    """Return the site under its name, and under each of its former names."""
+    return [site, *(site.model_copy(update={"name": name, "former_names": []}) for name in site.former_names)]
+
+
 def has_other_run(site: Site, suite: str, date: dt.date, run_id: str) -> bool:
     return any(
         not name.endswith(run_id) for name in of_runs(site).files(f"{file_name(suite)}/{date}-{NIGHT}-*")
@@ -56,10 +62,13 @@ def recent(
 ) -> list[RunStart]:
     """Return the runs of a series up to a date, oldest first, from the date of its last whole one that has ended."""
     runs: list[RunStart] = []
-    names = sorted(of_runs(site).files(f"{file_name(suite)}/*-{series}-*"), reverse=True)
+    stores = [of_runs(each) for each in names_of(site)]
+    names = sorted(
+        (name for store in stores for name in store.files(f"{file_name(suite)}/*-{series}-*")), reverse=True
+    )
     for prefix, _ in groupby(names, lambda name: name.rpartition(f"-{series}-")[0]):
         if prefix.rpartition("/")[2] <= until.isoformat():
-            runs += of_runs(site).list(f"{prefix}-{series}-*", damaged).values()
+            runs += [run for store in stores for run in store.list(f"{prefix}-{series}-*", damaged).values()]
             if any(run.is_whole and run.run_id not in alive for run in runs):
                 break
             if runs and runs[0].date - runs[-1].date > LOOK_BACK:
