@@ -102,3 +102,11 @@ def test_only_what_judging_needs_is_held():
     assert [list(each.metrics) for each in train] == [["speed"]] * 3 + [[]]
     assert [each.run_id for each in plain] == ["1", "2"]
     assert "long" not in repr(train + plain)
+
+
+def test_an_acceptance_holds_only_for_its_own_site():
+    record(night(0, []))
+    level = baselines.Acceptance(metric="speed", first=dt.date.min, last=dt.date.max)
+    for name, is_accepted in (("other", False), ("embedded", True)):
+        baselines.accept(Site(name=name), "sample", "train", [level])
+        assert hasattr(pasts(run_on(night(1, []).date, "train"))[0][0], "accepted") == is_accepted

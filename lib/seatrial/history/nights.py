@@ -135,8 +135,8 @@ def still_red(
 ) -> dict[str, dt.date]:
     """Return the date of each test whose `latest` is no pass, on the night or in a trial.
 
-    The night's pass answers for a trial that `is_as_the_night`. A trial's pass answers for the night only if what
-    it changes `is_fixed`, as parameters are and the next patch is not.
+    The night's pass answers for a trial that `is_as_the_night`. A trial's pass answers for the night only if
+    what it changes `is_fixed`, as parameters are and the next patch is not.
     """
 
     def passed_since(other: Result | RunStart | None, red: Result | RunStart) -> bool:
