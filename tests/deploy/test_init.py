@@ -12,6 +12,7 @@ from seatrial import Site
 from seatrial.cli import main
 from seatrial.deploy import starter
 from tests.cli.helpers import finish, start
+from tests.programs import program
 
 ROOT = Path(__file__).parents[2]
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}}
@@ -55,6 +56,13 @@ def test_the_image_is_built_on_the_tested_versions(init, tmp_path):
     assert f"prefect=={version('prefect')}" in pins
     installs = re.findall(r"pip install .*", (folder / "deployments/Dockerfile").read_text())
     assert installs and all("--constraint requirements.lock" in line for line in installs)
+
+
+def test_the_workflow_passes_actionlint_and_names_no_secret(init, tmp_path):
+    init(folder := tmp_path / "team")
+    workflow = folder / ".github/workflows/seatrial.yml"
+    subprocess.run([program("actionlint"), "-shellcheck", program("shellcheck"), workflow], check=True)
+    assert "secrets." not in workflow.read_text() and "on: pull_request\n" in workflow.read_text()
 
 
 def test_it_overwrites_nothing(init, tmp_path):

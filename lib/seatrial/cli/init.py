@@ -82,7 +82,7 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
         The folder to write. A file there that a person has edited is kept.
     """
     os.environ.setdefault("DO_NOT_TRACK", "1")
-    from seatrial.deploy import starter
+    from seatrial.deploy import github, starter
     from seatrial.xlml import environment, repository, suites
 
     checkout, site, source = checkout.resolve(), starter.site_name(into.resolve()), starter.installed_from()
@@ -94,7 +94,7 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
             reasons = [f"{entry['file']}: {entry['reason']}" for entry in result.left_out]
             raise BadInput(f"{checkout} has no test that can be imported, so nothing is written", *reasons)
         files = starter.files(site, source)
-        del files["flows/example/smoke.py"]
+        del files["flows/example/smoke.py"], files[github.PATH]
         files["pyproject.toml"] += repository.RUFF
         files["README.md"] = files["README.md"].replace("smoke", result.suites[0].name)
         kept = repository.write(into, files | repository.files(result, site, checkout, python))

@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from seatrial.deploy import github
 from seatrial.deploy.project import JOB_VARIABLES, PLACEHOLDER
 from seatrial.site.model import EMBEDDED
 from seatrial.spec.errors import BadInput
@@ -111,6 +112,7 @@ def files(name: str, source: str) -> dict[str, str]:
         "blocks/__init__.py": '"""This installation: its sites and its images."""\n',
         "blocks/prod.py": SITE.format(name=name),
         "flows/example/smoke.py": SUITE.format(name=name),
+        github.PATH: github.WORKFLOW,
     } | _shipped()
 
 
