@@ -65,6 +65,7 @@ class Installation:
             "deployments",
             "flows/upkeep",
             "blocks/images.py",
+            "blocks/maxtext.py",
             "flows/multipod/maxtext_gpu_end_to_end.py",
         ):
             source, copy = ROOT / name, self.repository / name
