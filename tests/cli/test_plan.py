@@ -1,6 +1,10 @@
+from datetime import timedelta
+
 import pytest
 
-from seatrial import Local, Site
+from seatrial import Local, Site, Test
+from seatrial.records.silences import add_pass
+from seatrial.testing.contract import workload_of
 from tests.cli.helpers import finish, start, strict_json, write_suite
 from tests.report.pages import nights
 
@@ -112,3 +116,13 @@ def test_chip_hours_go_by_timeouts_and_by_recent_passes(seatrial, tmp_path):
     out = seatrial("plan")[1]
     assert "l4 chip-hours with no retry: at most 2.0\n" in out
     assert "v4 chip-hours with no retry: at most 68.0, and about 20.0 as history suggests" in out
+
+
+def test_a_learnt_stall_limit_is_shown(seatrial, tmp_path):
+    write_suite(tmp_path, 'yield Test(name="a", run="true")')
+    for _ in range(10):
+        add_pass(
+            Site(name="embedded"), workload_of(Test(name="a", run="true"), tmp_path), timedelta(minutes=4)
+        )
+    assert "20m00s, learnt" in seatrial("plan")[1]
+    assert strict_json(seatrial("plan", "--json")[1])[0]["stall_timeout_minutes"] == 20

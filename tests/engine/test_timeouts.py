@@ -7,7 +7,7 @@ import pytest
 from seatrial import Site, Test
 from seatrial.engine.timeouts import Timeouts
 from seatrial.judge.verdict import decide
-from seatrial.records.silences import add_pass, learnt_limit, learnt_limits
+from seatrial.records.silences import add_pass, learnt_limit
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick, Waiting
 from seatrial.spec.stall import StallLimit
 from seatrial.testing.contract import workload_of
@@ -119,7 +119,6 @@ def test_ten_passes_of_one_definition_give_a_limit(tmp_path):
         return stall and stall.limit / MINUTE
 
     assert [limit_after(4, *[1] * 8), limit_after(1), limit_after(1)] == [None, 20, 15]
-    assert learnt_limits(site, "sample", [test]) == {("sample", "t"): 15 * MINUTE}
     for change in ({"run": "make"}, {"target": "other"}, {"learn_stall_timeout": False}):
         assert learnt_limit(site, "sample", test.replace(**change)) is None
     assert learnt_limit(site.model_copy(update={"learn_stall_timeout": False}), "sample", test) is None

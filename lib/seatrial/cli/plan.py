@@ -5,12 +5,13 @@ import datetime as dt
 import os
 import threading
 from dataclasses import asdict
+from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
 
-from seatrial import clock
+from seatrial import clock, storage
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, choose_server, configured_server, open_site
-from seatrial.records import silences
+from seatrial.records.silences import learnt_limit
 from seatrial.report import text
 from seatrial.report.page.hours import chips_of, planned_hours
 from seatrial.report.terminal import print_table
@@ -61,7 +62,10 @@ def plan(
         output.print_json(_manifests(plans))
         return
     has_credentials = not (opened.gcp_credentials and isinstance(server, EmbeddedServer))
-    learnt = _learnt_limits(opened, plans) if has_credentials else {}
+    may_read = not storage.is_url(opened.output_root) or (
+        has_credentials and not json
+    )  # JSON needs no network
+    learnt = _learnt_limits(opened, plans) if may_read else {}
     if json:
         output.print_json([_describe(planned, test, learnt) for planned in plans for test in planned.tests])
     else:
@@ -74,13 +78,13 @@ def _learnt_limits(site: Site, plans: "list[Plan]") -> Learnt:
     """Return the stall limits that are learnt, as far as they can be read in a few seconds."""
     learnt: Learnt = {}
 
-    def read() -> None:
-        for planned in plans:
-            learnt.update(silences.learnt_limits(site, planned.definition.name, planned.tests))
+    def read(suite: str, test: Test) -> None:
+        if stall := learnt_limit(site, suite, test):
+            learnt[suite, test.id] = stall.limit
 
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    reader.join(HISTORY_SECONDS)
+    with ThreadPool(16) as pool:  # whose threads are not waited for
+        tests = [(planned.definition.name, test) for planned in plans for test in planned.tests]
+        pool.starmap_async(read, tests).wait(HISTORY_SECONDS)
     return learnt
 
 

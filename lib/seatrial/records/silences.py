@@ -1,6 +1,5 @@
 """The longest silence of each of a test's latest passes, from which its stall limit is learnt. These calls block."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -25,18 +24,10 @@ class Silences(BaseModel):
 def learnt_limit(site: Site, suite: str, test: Test) -> StallLimit | None:
     """Return the limit that a test's passes give it, if it learns one. With no record there is none."""
     with suppress(InfraError):
-        return _limit(_load(site, suite, test)) if _learns(site, test) else None
+        if _learns(site, test) and len(known := _load(site, suite, test).longest) >= PASSES_TO_LEARN:
+            longest = max(known.values())
+            return StallLimit(limit=max(LEARNT_FACTOR * longest, MIN_LEARNT), learnt_from=longest)
     return None
-
-
-def learnt_limits(site: Site, suite: str, tests: Iterable[Test]) -> dict[tuple[str, str], timedelta]:
-    """Return the limits of those of a suite's tests that have learnt one, by suite and test."""
-    with suppress(InfraError):
-        if learners := [test for test in tests if _learns(site, test)]:
-            stored = _store(site, suite).list()
-            limits = {test.id: _limit(_of(test, stored.get(file_name(test.id)))) for test in learners}
-            return {(suite, id): stall.limit for id, stall in limits.items() if stall}
-    return {}
 
 
 def add_pass(site: Site, workload: Workload, longest: timedelta) -> None:
@@ -51,25 +42,14 @@ def _learns(site: Site, test: Test) -> bool:
     return is_on and not test.stall_timeout and test.timeout > MIN_LEARNT
 
 
-def _limit(known: Silences) -> StallLimit | None:
-    if len(known.longest) < PASSES_TO_LEARN:
-        return None
-    longest = max(known.longest.values())
-    return StallLimit(limit=max(LEARNT_FACTOR * longest, MIN_LEARNT), learnt_from=longest)
-
-
 def _load(site: Site, suite: str, test: Test) -> Silences:
-    with suppress(Damaged):
-        return _of(test, _store(site, suite).get(file_name(test.id)))
-    return _of(test, None)
-
-
-def _of(test: Test, stored: Silences | None) -> Silences:
     definition = fingerprint(test.fingerprint, test.target)
-    return stored if stored and stored.definition == definition else Silences(definition=definition)
+    with suppress(Damaged):
+        if (known := _store(site, suite).get(file_name(test.id))) and known.definition == definition:
+            return known
+    return Silences(definition=definition)
 
 
 def _store(site: Site, suite: str) -> Store[Silences]:
-    return Store(
-        f"{site.output_root}records/silences/{site.name}/{file_name(suite)}/", Silences, durable=False
-    )
+    folder = f"{site.output_root}records/silences/{site.name}/{file_name(suite)}/"
+    return Store(folder, Silences, durable=False)

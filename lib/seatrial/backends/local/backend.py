@@ -114,10 +114,7 @@ class LocalBackend(Backend):
 
     async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
         async def on_host(host: int) -> None:
-            env = workload.env | {
-                "PATH": os.environ.get("PATH", os.defpath),
-                "SEATRIAL_HOST_INDEX": str(host),
-            }
+            env = _inherited_env(workload.withheld) | workload.env | {"SEATRIAL_HOST_INDEX": str(host)}
             process = await asyncio.create_subprocess_exec(
                 "bash", "-c", script, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env
             )

@@ -128,9 +128,8 @@ class HostRunner:
         env = self.job.env | {"SEATRIAL_HOST_INDEX": str(self.host)}
         command = [self.job.bash, "-c", env.get("SEATRIAL_STACKS", "")]
         with suppress(OSError, subprocess.TimeoutExpired):
-            self.write(
-                subprocess.run(command, env=env, capture_output=True, timeout=DUMP, check=False).stdout
-            )
+            done = subprocess.run(command, env=env, capture_output=True, timeout=DUMP, check=False)
+            self.write(done.stdout)
 
     def start(self, phase: str, script: str) -> None:
         env = self.job.env | {"SEATRIAL_HOST_INDEX": str(self.host)}
