@@ -14,11 +14,11 @@ from prefect.flow_engine import run_flow_async
 from seatrial import Result, Site
 from seatrial.engine.progress import on_progress
 from seatrial.flows.discover import find_suites
+from seatrial.history.nights import SuiteStart
 from seatrial.plan.build import make_plan, prepare
 from seatrial.records.hardware import Kept
 from seatrial.records.run_record import Entry, Header
 from seatrial.report.build import write_page
-from seatrial.spec.starts import SuiteStart
 from seatrial.spec.workload import Workload
 from tests.cli.conftest import seatrial  # noqa: F401
 from tests.test_promises import STORED, without_additions

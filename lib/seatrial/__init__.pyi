@@ -26,6 +26,8 @@ from .metrics.sources import JUnit as JUnit
 from .metrics.sources import LogPattern as LogPattern
 from .metrics.sources import TensorBoard as TensorBoard
 from .site.block import Site as Site
+from .site.model import BigQueryHistory as BigQueryHistory
+from .site.model import SqliteHistory as SqliteHistory
 from .site.results import results as results
 from .spec.checks import Check as Check
 from .spec.errors import BadInput as BadInput
@@ -43,8 +45,6 @@ from .spec.result import TestFailed as TestFailed
 from .spec.rules import Rule as Rule
 from .spec.series import Evidence as Evidence
 from .spec.sources import Source as Source
-from .spec.stores import BigQueryHistory as BigQueryHistory
-from .spec.stores import SqliteHistory as SqliteHistory
 from .spec.target import Target as Target
 from .spec.test import Test as Test
 from .spec.workload import Workload as Workload

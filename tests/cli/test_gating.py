@@ -5,9 +5,8 @@ import subprocess
 import pytest
 
 from seatrial import LogPattern, NoRegression, Site, Test, clock, results
-from seatrial.plan.build import prepare
+from seatrial.plan.build import prepare, with_image
 from seatrial.plan.definition import RunOptions
-from seatrial.plan.images import with_image
 from seatrial.records.run_record import Entry, RunRecord
 from seatrial.report.markdown import summary_page
 from seatrial.spec.errors import BadInput

@@ -10,9 +10,8 @@ from prefect.states import AwaitingRetry
 from seatrial import Site, Test, bisect
 from seatrial.engine.images import Images
 from seatrial.flows.bisect import _conclusion
-from seatrial.judge.bisection import Search
 from seatrial.orchestration import restarts
-from seatrial.plan.bisect import Question
+from seatrial.plan.bisect import Bisection, Question
 from seatrial.spec.errors import InfraError
 from seatrial.spec.result import Measurement
 from tests.backends.contract import Gate, until
@@ -217,7 +216,7 @@ def test_the_command(sample, tmp_path):
 
 def test_an_image_that_ran_and_broke_is_not_taken_for_a_missing_one():
     question, test = Question(good=day(1), bad=day(3)), Test(name="train", run="true", image="i:{date}")
-    search = Search(days := question.days)
+    search = Bisection(days := question.days)
     search.votes = dict(zip(days, (["good"], ["skipped"], ["bad"]), strict=True))
 
     def answer(**middle):

@@ -16,12 +16,12 @@ from prefect.states import AwaitingRetry
 
 from seatrial import LogPattern, NoRegression, Site, Test, clock, provisioned, run_test, suite, wait_for_log
 from seatrial.flows.janitor import sweep
+from seatrial.history.nights import RunStart
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions
 from seatrial.records import starts
 from seatrial.report.build import write_report
 from seatrial.spec.errors import BadInput
-from seatrial.spec.starts import RunStart
 from tests.cli.conftest import seatrial  # noqa: F401
 from tests.engine.running import night_of, run_tests, suite_of
 from tests.helpers import workload_of

@@ -19,7 +19,7 @@ from seatrial import (
     Test,
     Threshold,
 )
-from seatrial.cli.golden import golden
+from seatrial.cli.accept import golden
 from seatrial.flows.discover import find_suites
 from seatrial.flows.suite import launch
 from seatrial.plan.build import make_plan, prepare

@@ -20,7 +20,7 @@ from seatrial import (
     validate_metrics,
 )
 from seatrial.flows.janitor import sweep
-from seatrial.flows.starts import recording_failure
+from seatrial.flows.suite import recording_failure
 from seatrial.history.base import History
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions, parse_keep

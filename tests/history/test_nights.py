@@ -5,7 +5,7 @@ import datetime as dt
 import pytest
 
 from seatrial.history import nights
-from seatrial.spec.starts import RunStart, SuiteStart
+from seatrial.history.nights import RunStart, SuiteStart
 from tests.report.helpers import result_of
 
 NOON = dt.datetime(2030, 1, 10, 12, tzinfo=dt.UTC)

@@ -1,12 +1,12 @@
 import pytest
 
-from seatrial.judge.bisection import Search
+from seatrial.plan.bisect import Bisection
 
 POINTS = [str(number) for number in range(31)]
 
 
 def searched(planted, skipped=(), wrong_run=None, noisy=()):
-    search, runs = Search(POINTS), 0
+    search, runs = Bisection(POINTS), 0
     search.noisy = set(noisy)
     while point := search.next_point():
         runs += 1

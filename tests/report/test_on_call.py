@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from seatrial import LogPattern, NoRegression, Site, Test, Threshold, suite
+from seatrial.history.nights import SuiteStart
 from seatrial.records import starts
 from seatrial.report.build import write_page, write_report
 from seatrial.spec.result import CheckResult
-from seatrial.spec.starts import SuiteStart
 from tests.deployed.test_retry import browser_page
 from tests.engine.running import run_flow
 from tests.report.pages import NOW, nights, shown_on

@@ -10,9 +10,8 @@ from seatrial.records import quarantine
 from seatrial.report.build import write_page
 from seatrial.report.documents import junit_xml
 from seatrial.report.markdown import results_table
-from seatrial.report.page.absences import mark_absent
 from seatrial.report.page.hours import Hours, add_hours
-from seatrial.report.page.rows import rows_of
+from seatrial.report.page.rows import mark_absent, rows_of
 from tests.deployed.test_retry import browser_page
 from tests.report.pages import NOW, nights
 

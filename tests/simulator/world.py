@@ -24,14 +24,14 @@ from seatrial.cli.run import exit_status, results_of
 from seatrial.engine import lifecycle
 from seatrial.flows import janitor
 from seatrial.flows import suite as suites
-from seatrial.flows.starts import recording_failure
+from seatrial.flows.suite import recording_failure
 from seatrial.history.sqlite import SqliteStore
 from seatrial.orchestration import cancellation, compat, restarts, signals
 from seatrial.plan import provenance
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions, parse_keep
 from seatrial.records import live
-from seatrial.records.leases import Leases
+from seatrial.records.hardware import Leases
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from tests.simulator import model

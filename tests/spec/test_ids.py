@@ -1,7 +1,7 @@
 import pytest
 
 from seatrial import GkeCluster, GpuVms, Test
-from seatrial.spec.ids import settle_ids
+from seatrial.spec.target import settle_ids
 
 TARGETS = {
     "jobset": GkeCluster(project="p", location="l", name="n"),

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from seatrial import BadInput, Test, VmOptions
-from seatrial.spec.notes import merged_notes
+from seatrial.plan.validation import merged_notes
 
 TPU = {
     "testName": "mnist-v5litepod-4-1vm",

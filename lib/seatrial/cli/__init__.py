@@ -32,8 +32,9 @@ COMMANDS = [
     *("doctor", "janitor"),
 ]
 # The module of each command that has none of its own name.
-MODULES = {"demo": "run", "status": "live", "cancel": "live", "compare": "history", "report": "history"}
-MODULES |= {"import-xlml": "init", "doctor": "plan", "ui": "embedded"}
+MODULES = {"demo": "run", "bisect": "run", "status": "live", "cancel": "live", "janitor": "live"}
+MODULES |= {"compare": "history", "report": "history", "golden": "accept", "doctor": "plan"}
+MODULES |= {"init": "deploy", "import-xlml": "deploy", "ui": "embedded"}
 for position, name in enumerate(COMMANDS):  # by name, so that only the chosen one is imported
     app.command(
         f"seatrial.cli.{MODULES.get(name, name)}:{name.replace('-', '_')}", name=name, sort_key=position

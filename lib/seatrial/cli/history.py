@@ -19,7 +19,7 @@ from seatrial.report.markdown import literal, table
 from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
-from seatrial.spec.ids import pick
+from seatrial.spec.names import pick
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line, printable
 

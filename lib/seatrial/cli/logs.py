@@ -18,7 +18,7 @@ from seatrial.records.logs import read_log, stored_logs
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.events import host_of
-from seatrial.spec.ids import pick
+from seatrial.spec.names import pick
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line, printable
 

@@ -9,7 +9,7 @@ from seatrial.cli.history import parse_date, read_history
 from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
-from seatrial.spec.ids import pick
+from seatrial.spec.names import pick
 from seatrial.spec.text import one_line
 
 MAX_DAYS = 366  # past this it is a mistyped year, or a test to delete

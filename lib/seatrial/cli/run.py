@@ -1,13 +1,15 @@
-"""`seatrial run` and `seatrial demo`."""
+"""`seatrial run`, `demo` and `bisect`, which run tests. A person can stop them without cutting cleanup short."""
 
 import asyncio
 import os
+import signal
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -15,18 +17,17 @@ from rich.console import Console
 from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site, own_command
-from seatrial.cli.stopping import run_until_stopped
+from seatrial.cli.history import parse_date
 from seatrial.history.nights import is_red
-from seatrial.plan import revisions
 from seatrial.plan.definition import MAX_PAIRS, RunOptions, parse_keep
-from seatrial.plan.images import repository
-from seatrial.plan.workdir import pack
+from seatrial.plan.workdir import commit_of, commits_between, pack, pack_commit
 from seatrial.report.documents import junit_xml, run_document
 from seatrial.report.markdown import summary_page
 from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.ids import pick
-from seatrial.spec.result import Result
+from seatrial.spec.names import pick, repository
+from seatrial.spec.result import Progress, Result
+from seatrial.spec.text import printable
 from seatrial.storage import home
 
 if TYPE_CHECKING:
@@ -131,10 +132,8 @@ def run(
         if workdir := workdir and workdir.expanduser():
             how = replace(how, workdir=pack(workdir, Path(folder, "workdir.tar.gz"), output.warn))
         if workdir and against is not None:
-            commit = revisions.commit_of(workdir, against)
-            how = replace(
-                how, base_workdir=revisions.pack_commit(workdir, commit, Path(folder, "base.tar.gz"))
-            )
+            commit = commit_of(workdir, against)
+            how = replace(how, base_workdir=pack_commit(workdir, commit, Path(folder, "base.tar.gz")))
         elif against == "":  # as from a variable that is not set
             raise BadInput("--against is empty; give it an image, or a revision with --workdir")
         return exit_status(_run(suite, parameters, site, how, json, junit, markdown))
@@ -189,7 +188,7 @@ def _plan(
 ) -> "list[tuple[Suite, Plan, dict[str, str]]]":
     """Return each suite that was asked for, with its plan and its secrets. No suite runs unless all can."""
     from seatrial.flows.discover import find_suites
-    from seatrial.flows.starts import record_import_failure, recording_failure
+    from seatrial.flows.suite import record_import_failure, recording_failure
     from seatrial.plan.build import prepare
 
     try:
@@ -313,3 +312,120 @@ def _cancelled(plan: "Plan", test_id: str) -> Result:
         headline="the run was stopped",
         ended_at=clock.now(),
     )
+
+
+def bisect(
+    suite: str,
+    test: str,
+    /,
+    *,
+    metric: str | None = None,
+    good: str | None = None,
+    bad: str | None = None,
+    workdir: Path | None = None,
+    site: options.SiteRef = None,
+    json: options.Json = False,
+) -> int:
+    """Find the first nightly image or commit on which a test fails, or on which a metric has shifted.
+
+    Parameters
+    ----------
+    suite
+        A suite's name under ./flows, or a .py file.
+    test
+        The test's id. Without --workdir, its image must hold {date}.
+    metric
+        Look for a shift in this metric, not for a failure.
+    good
+        A day or a revision before it began. Default: from the history.
+    bad
+        A day or a revision after it began. Default: from the history, or HEAD.
+    workdir
+        Search the commits of this folder's git repository, each sent as by `run --workdir`.
+    """
+    if workdir and not good:
+        raise BadInput("--workdir searches commits; add --good REVISION")
+    commits = commits_between(workdir.expanduser(), good, bad or "HEAD") if workdir and good else []
+    first, last = (parse_date(day) if day and not workdir else None for day in (good, bad))
+    console = output.console(stderr=json)
+    console.is_interactive = False  # the number of runs is not known, so each change gets a line
+    view = ProgressView(console)
+
+    def watch(progress: Progress) -> None:
+        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
+            view.update(progress)
+
+    with output.stdout_reserved() if json else nullcontext():
+        server = choose_server(site)
+        chosen = open_site(site, server)
+        from seatrial.engine.progress import on_progress
+        from seatrial.flows import bisect as engine
+
+        if chosen.names_blocks:
+            server.wait_until_ready()
+        subject, sought = asyncio.run(engine.subject_of(suite, test, chosen, bool(workdir))), metric
+        if commits:
+            span = f"in {len(commits) - 1} commits"
+        else:
+            question = subject.question(metric, first, last)
+            sought, span = question.metric, f"between {question.good} and {question.bad}"
+        print(
+            printable(f"{test}: looking for {f'a shift in {sought}' if sought else 'a failure'} {span}"),
+            flush=True,
+        )
+        server.wait_until_ready()
+
+        async def search() -> dict[str, Any]:
+            on_progress.set(watch)
+            by_commit = (str(workdir), (commits[0], commits[-1])) if commits else (None, None)
+            state = await engine.bisect(suite, test, metric, first, last, site, *by_commit, return_state=True)
+            found: Any = await state.aresult() if state.is_completed() else {}
+            return {"message": state.message, **found}
+
+        answer = run_until_stopped(search) or {"message": "Stopped. The same command goes on from here."}
+        print(printable(answer["message"] or ""))
+    if json:
+        output.print_json({"first_bad": None, "last_good": None} | answer)
+    return 0 if "first_bad" in answer else 1
+
+
+T = TypeVar("T")
+
+CLEANUP_SECONDS = 60
+
+
+def run_until_stopped(work: Callable[[], Awaitable[T]]) -> T | None:
+    """Return the work's result, or None if Ctrl-C, SIGTERM or a closed terminal stopped it.
+
+    A second Ctrl-C would break into the deletes and results, so it is obeyed only after a minute.
+    """
+    from prefect.exceptions import TerminationSignal
+
+    first_signal: float | None = None
+
+    async def main() -> T:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+
+        def stop(*_: object) -> None:
+            nonlocal first_signal
+            if first_signal is None and not task.done():
+                first_signal = time.monotonic()
+                loop.call_soon_threadsafe(task.cancel)
+            elif first_signal is None or time.monotonic() - first_signal > CLEANUP_SECONDS:
+                raise KeyboardInterrupt
+            else:
+                with suppress(OSError):
+                    os.write(
+                        2, b"Still deleting workloads and recording results; this takes up to a minute.\n"
+                    )
+
+        for number in (signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, stop)
+        return await work()
+
+    try:
+        return asyncio.run(main())
+    except (KeyboardInterrupt, SystemExit, asyncio.CancelledError, TerminationSignal):
+        return None

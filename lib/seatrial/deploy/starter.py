@@ -1,4 +1,4 @@
-"""The files of a new team's repository."""
+"""The files of a new team's repository, with its workflow for GitHub Actions."""
 
 import json
 import re
@@ -6,7 +6,6 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from seatrial.deploy import github
 from seatrial.deploy.project import JOB_VARIABLES, PLACEHOLDER
 from seatrial.site.model import EMBEDDED
 from seatrial.spec.errors import BadInput
@@ -72,6 +71,43 @@ def smoke() -> Iterator[Test]:
     )
 '''
 
+WORKFLOW_PATH = ".github/workflows/seatrial.yml"
+WORKFLOW = """\
+# Judges a pull request against its base. Unlike pull_request_target, pull_request gives a fork no secret.
+name: seatrial
+on: pull_request
+permissions:
+  contents: read
+concurrency:
+  group: seatrial-${{ github.ref }}
+  cancel-in-progress: true
+jobs:
+  against-base:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 2  # the merge of the pull request, and its base
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install --constraint requirements.lock .
+      - name: Run the suite beside its base
+        run: |
+          # Until the token is printed again, no line of a test's log is taken for a command to the runner.
+          token=$(openssl rand -hex 16)
+          echo "::stop-commands::$token"
+          trap 'echo "::$token::"' EXIT
+          seatrial run smoke --workdir . --against HEAD^1 \\
+            --markdown "$GITHUB_STEP_SUMMARY" --junit "$RUNNER_TEMP/junit.xml"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: junit
+          path: ${{ runner.temp }}/junit.xml
+"""
+
 README = """\
 # {name}
 
@@ -112,7 +148,7 @@ def files(name: str, source: str) -> dict[str, str]:
         "blocks/__init__.py": '"""This installation: its sites and its images."""\n',
         "blocks/prod.py": SITE.format(name=name),
         "flows/example/smoke.py": SUITE.format(name=name),
-        github.PATH: github.WORKFLOW,
+        WORKFLOW_PATH: WORKFLOW,
     } | _shipped()
 
 

@@ -18,6 +18,7 @@ from prefect.exceptions import Pause
 from seatrial import clock
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
+from seatrial.history.nights import RunStart
 from seatrial.orchestration import compat, restarts, subflows
 from seatrial.orchestration.schedules import date_of
 from seatrial.orchestration.signals import uninterrupted
@@ -32,7 +33,6 @@ from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import distinct_slug, file_name
 from seatrial.spec.result import Result
-from seatrial.spec.starts import RunStart
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 

@@ -17,7 +17,7 @@ from seatrial.orchestration.cancellation import Cancellation
 from seatrial.orchestration.subflows import Subflows
 from seatrial.plan.build import RunLabels
 from seatrial.records.baselines import Baselines
-from seatrial.records.leases import Leases
+from seatrial.records.hardware import Leases
 from seatrial.records.live import LiveTests
 from seatrial.records.run_record import RunRecord
 from seatrial.site.model import Site

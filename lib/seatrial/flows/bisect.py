@@ -17,10 +17,9 @@ from seatrial.engine.lifecycle import add_tests, open_run, site_for, this_flow_r
 from seatrial.engine.run import Run
 from seatrial.flows.discover import find_suites
 from seatrial.flows.test import run_test
-from seatrial.judge.bisection import Mark, Search
-from seatrial.plan import revisions
-from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Question, ask, is_judged, is_shift
+from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Bisection, Mark, Question, ask, is_judged, is_shift
 from seatrial.plan.build import Plan, make_plan, prepare
+from seatrial.plan.workdir import commit_subject, commits_between, pack_commit
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.names import file_name, fingerprint
@@ -64,7 +63,7 @@ class Steps:
         tests = [test.tagged(name, [each.id for each in self._tests]) for test in self._tests]
         if self.repository:
             workdir = await asyncio.to_thread(
-                revisions.pack_commit, self.repository, point, self._scratch / "tree.tar.gz"
+                pack_commit, self.repository, point, self._scratch / "tree.tar.gz"
             )
             for test in tests:
                 run.test_runs[test.id].workdir = workdir
@@ -149,9 +148,7 @@ async def bisect(
             raise BadInput("workdir and commits go together; give both or neither")
         repository = Path(workdir).expanduser().resolve() if workdir else None
         points = (
-            await asyncio.to_thread(revisions.commits_between, repository, *commits)
-            if repository and commits
-            else []
+            await asyncio.to_thread(commits_between, repository, *commits) if repository and commits else []
         )
         subject = await subject_of(suite, test, await site_for(this_flow_run(), site), bool(repository))
         no_waiting = subject.plan.site.model_copy(update={"image_timeout": dt.timedelta(0)})
@@ -180,7 +177,7 @@ async def bisect(
 
 
 async def _search(question: Question, points: list[str], steps: Steps, test: Test) -> State[Any]:
-    search, wasted, results = Search(points), 0, dict[tuple[str, Mark], Result]()
+    search, wasted, results = Bisection(points), 0, dict[tuple[str, Mark], Result]()
     again = f"To run the same steps again, delete {steps.store.folder}"
     while wasted < MAX_WASTED and (point := search.next_point()):
         votes = search.votes.setdefault(point, [])
@@ -216,15 +213,11 @@ async def _search(question: Question, points: list[str], steps: Steps, test: Tes
 
 
 def _conclusion(
-    question: Question, search: Search, results: dict[str, Result], test: Test, repository: Path | None
+    question: Question, search: Bisection, results: dict[str, Result], test: Test, repository: Path | None
 ) -> State[Any]:
     *unknown, last = search.suspects
     result, good = results[last], search.last_good
-    what = (
-        revisions.subject_of(repository, last)
-        if repository
-        else result.image or dated(test.image, result.date)
-    )
+    what = commit_subject(repository, last) if repository else result.image or dated(test.image, result.date)
     noun, unit = ("commit", "commit") if repository else ("image", "day")
     evidence = f"{one_line(what or '')}: {_describe(question, result)}. The last good {unit} is {good[:12]}."
     skipped = {point: results[point] for point in unknown if point in results}

@@ -17,7 +17,7 @@ from prefect.states import Completed, Failed
 
 from seatrial import clock
 from seatrial.engine.lifecycle import site_for, this_flow_run
-from seatrial.history.nights import GRACE, MISSED_FOR
+from seatrial.history.nights import GRACE, MISSED_FOR, SuiteStart
 from seatrial.orchestration.schedules import cancel_if_overdue, date_due, last_due, next_time
 from seatrial.records import paths, starts
 from seatrial.records.run_record import RunRecord
@@ -26,7 +26,6 @@ from seatrial.report.build import write_report
 from seatrial.report.markdown import literal
 from seatrial.site.model import Site
 from seatrial.spec.errors import explain
-from seatrial.spec.starts import SuiteStart
 from seatrial.spec.text import one_line
 from seatrial.storage import is_url
 

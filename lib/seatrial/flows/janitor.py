@@ -18,9 +18,8 @@ from seatrial.orchestration import restarts
 from seatrial.orchestration.schedules import cancel_if_overdue
 from seatrial.orchestration.subflows import unfinished_subflows
 from seatrial.records import live
-from seatrial.records.hardware import Kept, kept_workloads, name_of_place, used_targets
+from seatrial.records.hardware import Kept, dead_runs, kept_workloads, name_of_place, used_targets
 from seatrial.records.history_writer import catch_up
-from seatrial.records.leases import dead_runs
 from seatrial.records.retention import prune
 from seatrial.records.run_record import RunRecord
 from seatrial.records.starts import names_of

@@ -1,13 +1,16 @@
-"""`@suite` turns a function that yields tests into a Prefect flow that runs them."""
+"""`@suite` turns a function that yields tests into a Prefect flow that runs them, and records its starts."""
 
 import asyncio
+import datetime as dt
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
+from cronsim import CronSim
 from prefect import Flow, State, get_run_logger
 from prefect.artifacts import acreate_table_artifact
 from prefect.client.schemas.objects import FlowRun
@@ -15,22 +18,24 @@ from prefect.exceptions import Pause
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Completed, Failed
 
+from seatrial import clock
 from seatrial.engine.lifecycle import open_run, site_for, this_flow_run
 from seatrial.engine.progress import on_progress
 from seatrial.engine.run import Run
 from seatrial.flows.against import Comparisons
-from seatrial.flows.starts import record_start, recording_failure
 from seatrial.flows.test import run_test
-from seatrial.history.nights import is_red
+from seatrial.history.nights import SuiteStart, is_red
 from seatrial.judge import incidents
 from seatrial.orchestration import compat
 from seatrial.orchestration.restarts import stable_id
-from seatrial.orchestration.schedules import cancel_if_overdue
+from seatrial.orchestration.schedules import cancel_if_overdue, date_of, next_due
 from seatrial.orchestration.signals import sigterm_cancels_this_task, uninterrupted
-from seatrial.plan.build import Plan, options_of, prepare
+from seatrial.plan.build import Plan, labels_of, options_of, prepare
 from seatrial.plan.definition import Definition, RunOptions
+from seatrial.records import starts
 from seatrial.records.run_record import RunRecord
 from seatrial.report.markdown import results_table, summary, worst_first
+from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import slug
 from seatrial.spec.result import Progress, Result
@@ -244,3 +249,55 @@ async def launch(
     if any(test.id not in ended for test in plan.tests):
         raise InfraError(f"the run ended early: {state.message}")
     return state
+
+
+T = TypeVar("T")
+
+
+async def recording_failure(
+    planning: Awaitable[T],
+    suite: Definition,
+    site: Site,
+    parameters: dict[str, Any],
+    options: RunOptions,
+    flow_run: FlowRun | None = None,
+) -> T:
+    """Await a suite's plan. If that fails for a run of the whole suite that is no trial, record why."""
+    try:
+        return await planning
+    except BadInput as error:
+        with suppress(Exception):  # the error that matters is raised below
+            (values, problems), options = suite.bind(parameters), options_of(suite, parameters, options)
+            is_mistyped = set(problems) - set(suite.bind({})[1])
+            if not (
+                is_mistyped
+                or values["only"]
+                or options.where
+                or options.failed
+                or labels_of(suite, site, parameters, options).trial
+            ):
+                tonight = await date_of(flow_run) if flow_run else clock.today()
+                date = min(values["date"] or tonight, tonight)
+                await record_start(suite, site, date, flow_run, failure=one_line(str(error)))
+        raise
+
+
+def record_import_failure(ref: str, site: Site, error: BadInput) -> None:
+    """Record why the suite with this name or file cannot be loaded, if it has run before. This blocks."""
+    with suppress(InfraError):
+        for start in starts.of_suites(site).list().values():
+            if ref == start.suite or str(Path(ref).resolve()) == start.file:
+                failure = {"date": clock.today(), "at": clock.now(), "failure": one_line(str(error))}
+                starts.save_suite(site, start.model_copy(update=failure | {"run_id": None, "seen_at": None}))
+
+
+async def record_start(
+    suite: Definition, site: Site, date: dt.date, flow_run: FlowRun | None, **fields: Any
+) -> None:
+    now = clock.now()
+    due = scheduled = flow_run and await next_due(flow_run, now)
+    if suite.cron and not (scheduled or "failure" in fields):
+        due = next(CronSim(suite.cron, dt.datetime.combine(date, dt.time.max, dt.UTC)), None)
+    fields |= {"date": date, "at": now, "next_due": due, "scheduled": bool(scheduled)}
+    start = SuiteStart(suite=suite.name, team=suite.team, file=str(suite.file.resolve()), **fields)
+    await asyncio.to_thread(starts.save_suite, site, start)

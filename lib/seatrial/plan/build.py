@@ -14,16 +14,14 @@ from seatrial import clock
 from seatrial.judge.pairs import MIN_PAIRS, paired_checks
 from seatrial.plan import validation
 from seatrial.plan.definition import MAX_PAIRS, OPTIONS, Definition, RunOptions, parse_keep
-from seatrial.plan.images import with_image
 from seatrial.plan.rerun import Failures, Reuse, latest_failures
 from seatrial.records.run_record import Header
 from seatrial.records.starts import NIGHT, PATCH, TRIAL
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
-from seatrial.spec.ids import pick, settle_ids
-from seatrial.spec.names import fingerprint
-from seatrial.spec.notes import merged_notes
+from seatrial.spec.names import fingerprint, pick, repository
 from seatrial.spec.result import Result, Reused
+from seatrial.spec.target import settle_ids
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
 
@@ -107,7 +105,7 @@ class Plan:
             "keep times and random text out of it, and use {date} or {run_name}"
             for id in self.unstable[:3]
         ]
-        notes = merged_notes(self.tests, lambda test: self.site.targets[test.target].notes(test))
+        notes = validation.merged_notes(self.tests, lambda test: self.site.targets[test.target].notes(test))
         return [*unstable, *overruns, *notes, *of_tests]
 
     @property
@@ -393,3 +391,25 @@ def _only(tests: list[Test], chosen: set[str]) -> list[Test]:
         for test in tests
         if test.id in chosen
     ]
+
+
+def with_image(tests: list[Test], image: str, is_one_of_many: bool, problems: list[str]) -> list[Test]:
+    """Return the tests, with this image in place of those of its repository, or else of the only one they have.
+
+    `OLD=NEW` names another repository to replace. A test that keeps its image is returned as it is.
+    """
+    old, _, new = image.rpartition("=")
+    images = {test.image for test in tests}
+    replaced = {each for each in images if each and repository(each) == repository(old or new)}
+    if not (replaced or old or is_one_of_many) and len(images) == 1 and None not in images:
+        replaced = {each for each in images if each}
+    if not (replaced or is_one_of_many):
+        listed = ", ".join(sorted(each or "none" for each in images))
+        problems.append(
+            f"image replaces one image, and these tests have: {listed}; write OLD=NEW, or select fewer with only (-k)"
+        )
+    try:
+        return [test.replace(image=new) if test.image in replaced else test for test in tests]
+    except BadInput as error:
+        problems += error.problems
+        return tests

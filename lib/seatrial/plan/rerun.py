@@ -15,6 +15,7 @@ from pathlib import PurePosixPath
 from seatrial import clock, storage
 from seatrial.backends import registry
 from seatrial.history import nights
+from seatrial.history.nights import RunStart
 from seatrial.plan.definition import Definition
 from seatrial.records import live, starts
 from seatrial.records.history_writer import read_with_unrecorded
@@ -23,7 +24,6 @@ from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.names import file_name, image_digest
 from seatrial.spec.result import Result, Reused
-from seatrial.spec.starts import RunStart
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, dated
 from seatrial.storage.store import Damaged

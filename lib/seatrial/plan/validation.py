@@ -1,9 +1,9 @@
-"""Find all that is wrong with a suite before anything starts."""
+"""Find all that is wrong with a suite before anything starts, and what its tests have to tell whoever plans them."""
 
 import re
 import subprocess
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
@@ -17,10 +17,9 @@ from seatrial.backends.registry import is_reference
 from seatrial.judge.verdict import format_duration
 from seatrial.plan.definition import BUILT_IN, Definition
 from seatrial.records.curves import read_curves
-from seatrial.site.model import EMBEDDED, Site
+from seatrial.site.model import EMBEDDED, Site, dataset_name
+from seatrial.spec.base import MAX_ENV_BYTES
 from seatrial.spec.errors import BadInput, suggest
-from seatrial.spec.scripts import MAX_ENV_BYTES
-from seatrial.spec.stores import dataset_name
 from seatrial.spec.test import Test
 from seatrial.spec.workload import PLACEHOLDER
 
@@ -144,3 +143,24 @@ def _syntax_error(script: str) -> str | None:
     if bash.returncode == 0:
         return None
     return re.sub(r"^\S*bash: ", "", bash.stderr.decode(errors="replace").partition("\n")[0])
+
+
+MAX_ENDINGS = 60
+
+
+def merged_notes(
+    tests: Sequence[Test], of_target: Callable[[Test], Iterable[str]] = lambda _: ()
+) -> Iterator[str]:
+    """Return one line for all the notes that are the same up to their first colon."""
+    ids: dict[str, dict[str, None]] = defaultdict(dict)
+    endings: dict[str, set[str]] = defaultdict(set)
+    for test in tests:
+        for note in (*test.notes, *of_target(test)):
+            start, _, ending = note.partition(": ")
+            ids[start][test.id] = None
+            endings[start].add(ending)
+    for start, (first, *others) in ids.items():
+        who = f"test {first!r}" + (f" and {len(others)} more" if others else "")
+        listed = sorted(endings[start] - {""})
+        ending = ", ".join(listed[:MAX_ENDINGS]) + (", …" if len(listed) > MAX_ENDINGS else "")
+        yield f"{who}: {start}" + (f": {ending}" if ending else "")

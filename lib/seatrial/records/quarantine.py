@@ -13,8 +13,7 @@ from seatrial import clock
 from seatrial.history.nights import FLAKY_WINDOW, by_date, by_test, clean_passes, flaky_dates, judged
 from seatrial.records import packages
 from seatrial.site.model import Site
-from seatrial.spec.ids import pick
-from seatrial.spec.names import file_name
+from seatrial.spec.names import file_name, pick
 from seatrial.spec.result import Result
 from seatrial.storage.store import Store
 

@@ -4,6 +4,7 @@ import datetime as dt
 from collections.abc import Iterator
 
 from seatrial import clock, storage
+from seatrial.history.nights import RunStart
 from seatrial.records import live, starts
 from seatrial.records.history_writer import read_with_unrecorded
 from seatrial.records.logs import log_folder
@@ -11,7 +12,6 @@ from seatrial.records.run_record import Entry, RunRecord
 from seatrial.site.model import Site
 from seatrial.spec.names import file_name
 from seatrial.spec.result import Result
-from seatrial.spec.starts import RunStart
 from seatrial.storage.store import Damaged
 
 HISTORY = dt.timedelta(days=366)  # as far as `reuse` looks back

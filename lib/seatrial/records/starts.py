@@ -6,11 +6,11 @@ from contextlib import suppress
 from itertools import groupby
 
 from seatrial.history import nights
+from seatrial.history.nights import RunStart, SuiteStart
 from seatrial.records import live
 from seatrial.records.history_writer import read_with_unrecorded
 from seatrial.site.model import Site
 from seatrial.spec.names import file_name
-from seatrial.spec.starts import RunStart, SuiteStart
 from seatrial.storage.store import Damaged, Store
 
 # The series of the runs that count, of those that only do not, and of those with a workdir or a base.

@@ -14,11 +14,10 @@ from seatrial.judge import incidents
 from seatrial.records import packages, paths, quarantine, starts
 from seatrial.records.curves import read_curves
 from seatrial.records.run_record import RunRecord
-from seatrial.report.page.absences import mark_absent
 from seatrial.report.page.charts import MAX_CHARTS, Curve, points
 from seatrial.report.page.hours import Hours, add_hours, by_chip
 from seatrial.report.page.render import render, summary
-from seatrial.report.page.rows import NO_TEAM, Row, in_order, rows_of
+from seatrial.report.page.rows import NO_TEAM, Row, in_order, mark_absent, rows_of
 from seatrial.site.model import Site
 from seatrial.spec.checks import Check
 from seatrial.spec.errors import BadInput, InfraError

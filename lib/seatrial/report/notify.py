@@ -1,7 +1,11 @@
-"""Notify teams of what has changed, once. What has been sent is kept under the site's output."""
+"""Notify teams of what has changed, once, in a message that fits the service behind a Prefect block.
+
+What has been sent is kept under the site's output.
+"""
 
 import asyncio
 import datetime as dt
+import html
 import re
 import threading
 from collections import defaultdict
@@ -14,8 +18,8 @@ from pydantic import BaseModel
 from seatrial import clock, storage
 from seatrial.judge import incidents
 from seatrial.records import paths
-from seatrial.report import channels
 from seatrial.report.markdown import literal
+from seatrial.report.text import count
 from seatrial.site.model import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import file_name
@@ -62,7 +66,7 @@ async def of_suite(
     counts = {heading: len(leaks if heading == LEAKED else notifications[heading]) for heading in sections}
     if any(counts.values()) and (name := _block_for(site, team)):
         block = await site.load_notifier(name)
-        if channels.pages(block):  # a recovery must wake nobody
+        if pages(block):  # a recovery must wake nobody
             del sections[RECOVERED], counts[RECOVERED]
         if totals := ", ".join(f"{number} {heading.lower()}" for heading, number in counts.items() if number):
             await _send(block, name, f"{suite}, {results[0].date}: {totals}", sections)
@@ -157,7 +161,7 @@ async def _send(
     block: NotificationBlock, name: str, subject: str, sections: Mapping[str, Sequence[str]]
 ) -> None:
     """Send a message. A block's own errors quote its URL, which is a secret, so they are not passed on."""
-    body = channels.body_for(block, subject, sections)
+    body = body_for(block, subject, sections)
     try:
         async with asyncio.timeout(SEND_SECONDS):
             with block.raise_on_failure():
@@ -192,3 +196,39 @@ async def _mark_sent(site: Site, key: str) -> None:
     await asyncio.to_thread(
         storage.write, paths.notified_event(site.output_root, site.name, key), key.encode()
     )
+
+
+MAX_ENTRIES = 10  # under each heading: a chat is no place for a list of 300
+# These open an incident for every message.
+_PAGERS = {"pager-duty-webhook", "opsgenie-webhook"}
+# The most that a service takes in one message, subject included, in UTF-16 units.
+_LIMITS = {"discord-webhook": 2000, "twilio-sms": 1600, "mattermost-webhook": 4000}
+_USUAL_LIMIT = 8000  # Teams takes 28 KB, and a character may take several bytes
+
+
+def pages(block: NotificationBlock) -> bool:
+    """Return whether any message through this block alerts someone."""
+    return block.get_block_type_slug() in _PAGERS
+
+
+def body_for(block: NotificationBlock, subject: str, sections: Mapping[str, Sequence[str]]) -> str:
+    """Return the entries under their headings, with as many of them as the service takes."""
+    kind = block.get_block_type_slug()
+    shown = {heading: min(len(entries), MAX_ENTRIES) for heading, entries in sections.items() if entries}
+    while True:
+        body = "\n\n".join(_section(heading, sections[heading], number) for heading, number in shown.items())
+        length = len(f"{subject}\r\n{body}".encode("utf-16-le")) // 2
+        if length <= _LIMITS.get(kind, _USUAL_LIMIT) or not any(shown.values()):
+            break
+        shown[max(reversed(shown), key=shown.__getitem__)] -= 1
+    if kind == "sendgrid-email":  # it is sent as text/html
+        return f'<div style="white-space: pre-wrap">{html.escape(body)}</div>'.replace("\n", "<br>")
+    if kind == "pager-duty-webhook":  # Prefect passes it through a URL, and escapes only its spaces
+        return body.replace("%", "%25")
+    return body
+
+
+def _section(heading: str, entries: Sequence[str], shown: int) -> str:
+    rest = [f"and {count(len(entries) - shown, 'other')}"] if len(entries) > shown else []
+    listed = "\n".join(f"- {entry}" for entry in [*entries[:shown], *rest])
+    return f"{heading}:\n{listed}" if heading else listed

@@ -8,20 +8,19 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from seatrial import storage
 from seatrial.backends.base import Backend
 from seatrial.backends.local.backend import Local
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
-from seatrial.spec.base import Duration
+from seatrial.spec.base import Duration, Spec
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.masking import MIN_SECRET_LENGTH
 from seatrial.spec.rules import Rule
-from seatrial.spec.stores import SqliteHistory, Store, dataset_name
 from seatrial.spec.target import AnyTarget, Target
 from seatrial.spec.test import Test
 
@@ -57,6 +56,29 @@ def _loading_block(kind: str, name: str, field: str) -> Iterator[None]:
         raise InfraError(f"a block is not in Prefect; create the {kind} block {which}", "config") from None
 
 
+def dataset_name(name: str) -> str:
+    """Validate a dataset's name. It goes into the text of queries, where BigQuery takes no parameter."""
+    if not re.fullmatch(r"\w{1,500}", name, re.ASCII):
+        raise BadInput(f"{name!r} is not a dataset's name; use letters, digits and _, without the project")
+    return name
+
+
+class SqliteHistory(Spec):
+    kind: Literal["sqlite"] = "sqlite"
+    path: str | None = None  # default: history.db under $SEATRIAL_HOME
+
+
+class BigQueryHistory(Spec):
+    kind: Literal["bigquery"] = "bigquery"
+    project: str = Field(pattern=r"^([a-z0-9.-]+:)?[a-z][a-z0-9-]*$")
+    dataset: Annotated[str, AfterValidator(dataset_name)]  # for suites that choose none
+    prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_]{0,100}$")  # of every dataset, a suite's too
+    max_gib_billed: int | None = Field(default=None, ge=1)  # by one query; None means 100
+
+
+AnyHistory = Annotated[SqliteHistory | BigQueryHistory, Field(discriminator="kind")]
+
+
 class Site(BaseModel):
     """Where Seatrial's tests run, and where their results go.
 
@@ -86,7 +108,7 @@ class Site(BaseModel):
     production: bool = False
     output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
     output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
-    history: Store = SqliteHistory()
+    history: AnyHistory = SqliteHistory()
     targets: dict[str, AnyTarget] = Field(default={"local": Local()})
     secrets: dict[str, str] = Field(default_factory=dict)
     notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)

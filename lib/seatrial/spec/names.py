@@ -1,7 +1,9 @@
-"""Names that are safe everywhere, made from names that may be anything."""
+"""Make names that are safe everywhere, pick tests by id or glob, and take an image's name apart."""
 
 import hashlib
 import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 
 def fingerprint(*parts: object, length: int = 10) -> str:
@@ -31,3 +33,14 @@ def image_digest(image: str | None) -> str:
 
 def file_name(text: str) -> str:
     return distinct_slug(text, 100)
+
+
+def pick(pattern: str, ids: Collection[str]) -> list[str]:
+    """Return the ids that a pattern picks. An exact id picks only itself, and anything else is a glob."""
+    return [pattern] if pattern in ids else [id for id in ids if fnmatchcase(id, pattern)]
+
+
+def repository(image: str) -> str:
+    """Return an image's name without its tag or digest."""
+    folder, slash, name = image.partition("@")[0].rpartition("/")
+    return f"{folder}{slash}{name.partition(':')[0]}"

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 
-from seatrial.spec.base import Listed, Spec
-from seatrial.spec.scripts import Script
+from seatrial.spec.base import Listed, Script, Spec
 
 Json = dict[str, Any]
 

@@ -1,6 +1,8 @@
-"""The base of the places where tests run. Each of Seatrial's own is beside its backend."""
+"""The base of the places where tests run, which settle their default ids. Seatrial's own are beside their backends."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
@@ -69,3 +71,30 @@ class Target(Spec):
 
 
 AnyTarget = Annotated[Target, Registry("target")]
+
+
+def settle_ids(tests: Sequence[Test], targets: Mapping[str, Target]) -> tuple[list[Test], list[str]]:
+    """Return the tests under the ids that their targets give them, with `after` and `needs` following."""
+    ids = [targets[test.target].id_for(test) if test.target in targets else test.id for test in tests]
+    became: dict[str, set[str]] = defaultdict(set)
+    for test, id in zip(tests, ids, strict=True):
+        became[test.id].add(id)
+    problems = []
+
+    def follow(own: str, earlier: str) -> str:
+        meant = sorted(became[earlier] - {own} or became[earlier] or {earlier})
+        if len(meant) > 1:
+            problems.append(
+                f"test {own!r}: it follows {earlier!r}, which may be {meant[0]!r} or {meant[1]!r}; "
+                "give one of those two another name, or an id"
+            )
+        return meant[0]
+
+    settled = []
+    for test, id in zip(tests, ids, strict=True):
+        update: dict[str, object] = {} if id == test.id else {"explicit_id": id}
+        update["needs"] = tuple(follow(id, earlier) for earlier in test.needs)
+        update["after"] = tuple(follow(id, other) for other in dict.fromkeys(test.after + test.compared_with))
+        update["checks"] = tuple(check.following(partial(follow, id)) for check in test.checks)
+        settled.append(test.model_copy(update=update))
+    return settled, problems

@@ -17,12 +17,11 @@ from pydantic import (
 )
 
 from seatrial.spec.accelerators import Accelerator, parse_accelerator
-from seatrial.spec.base import Duration, Listed, Spec
+from seatrial.spec.base import Duration, Listed, Passable, Script, Spec
 from seatrial.spec.checks import AnyCheck, Check
 from seatrial.spec.functions import Function, as_steps
 from seatrial.spec.names import distinct_slug, fingerprint
 from seatrial.spec.options import Options
-from seatrial.spec.scripts import Passable, Script
 from seatrial.spec.sources import AnySource
 
 MAX_REPLICAS = 1024

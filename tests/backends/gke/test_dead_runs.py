@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from seatrial import Site
 from seatrial.flows.janitor import sweep_dead_runs
-from seatrial.records.leases import Leases
+from seatrial.records.hardware import Leases
 from tests.backends.gke.on_cluster import OnCluster
 
 

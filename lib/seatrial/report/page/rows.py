@@ -1,11 +1,11 @@
 """Sum up each test's nights as a row, in the order in which the person on call should read them."""
 
 import datetime as dt
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from seatrial.history.nights import Packages, by_date, by_test, flaky_dates, judged
+from seatrial.history.nights import Missed, Packages, SuiteStart, by_date, by_test, flaky_dates, judged
 from seatrial.judge.differences import first_bad_night
 from seatrial.report.page.charts import Trend, trends
 from seatrial.spec.result import Result
@@ -111,3 +111,30 @@ def _row(nights: list[Result], last_pass: dt.date | None, packages: Packages) ->
         bool(flaky),
         None if failure is latest else failure,
     )
+
+
+def mark_absent(
+    rows: Sequence[Row], starts: Mapping[str, SuiteStart], missed: Mapping[str, Missed]
+) -> list[Row]:
+    """Return the rows, with each test that has only an old result moved out of the passing ones."""
+    newest = {row.latest.suite: row.latest.date for row in sorted(rows, key=lambda row: row.latest.date)}
+    tonight = max([*newest.values(), *(start.date for start in starts.values())], default=dt.date.min)
+
+    def marked(row: Row) -> Row:
+        result, start, absence = row.latest, starts.get(row.latest.suite), missed.get(row.latest.suite)
+        reason = None
+        if absence and (result.id in absence.ids or not absence.ids):
+            reason = absence.reason
+        elif start and start.tests and result.id not in start.tests:
+            return replace(row, section=NO_RECENT_RESULT) if result.date < start.date else row
+        elif start and not start.failure and result.date < start.date:
+            reason = f"its suite's run of {start.date} has no result for it"
+        if reason:
+            return replace(row, section=row.section if row.since else NOT_RUN, not_run=reason)
+        # One day's grace, as suites run on both sides of midnight.
+        is_old = (tonight - result.date).days > 1 or (
+            not start and result.date < newest[result.suite] and result.passed
+        )
+        return replace(row, section=NO_RECENT_RESULT) if is_old else row
+
+    return list(map(marked, rows))
