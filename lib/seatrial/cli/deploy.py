@@ -61,8 +61,7 @@ def deploy(
         PREFECT_YAML.write_text(render_yaml(project), "utf-8")
         print(f"Wrote {PREFECT_YAML} for the site {project.site.name!r}.")
         return
-    for warning in project.warnings:
-        output.warn(warning)
+    output.warn(*project.warnings)
     if yaml_is_stale(project):
         output.warn(f"{PREFECT_YAML} is stale; run this command again with --write-yaml")
     changes = apply(project, dry_run=dry_run, overwrite=overwrite, save_site=not from_block)

@@ -92,20 +92,13 @@ def read_history(
     known = store.ids(since=since) if any(map(glob.has_magic, only)) else set(only)
     wanted = {id for pattern in only for id in pick(pattern, known)} if only else None
     results = store.read(since=since, suite=suite, ids=wanted)
-    for line in filter(None, [*sorted(store.damaged), None if results else store.only_elsewhere()]):
-        output.warn(line)
+    output.warn(*store.left_out(bool(results)))
     if suite:  # xlml's rows that name no suite belong to it by id
         ids = {result.id for result in results if result.suite}
         results = [result for result in results if result.id in ids]
-    is_unknown = (
-        suite and not results and not any(each.suite for each in store.scan(since=since, suite=suite))
-    )
-    if (
-        suite
-        and is_unknown
-        and not store.other_sites
-        and (suites := {result.suite for result in store.scan(since=since)})
-    ):
+    if not suite or results or any(each.suite for each in store.scan(since=since, suite=suite)):
+        return results
+    if not store.other_sites and (suites := {result.suite for result in store.scan(since=since)}):
         raise BadInput(f"suite {suite!r} has no results in the last {days} days; {suggest(suite, suites)}")
     return results
 

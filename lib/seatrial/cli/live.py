@@ -10,7 +10,7 @@ from seatrial.cli.embedded import EmbeddedServer, configured_server, open_site, 
 from seatrial.records import live
 from seatrial.records.hardware import kept_workloads
 from seatrial.report import text
-from seatrial.report.status import Row, read_status
+from seatrial.report.status import LiveRow, read_status
 from seatrial.report.terminal import print_table
 from seatrial.retry import Backoff, poll
 from seatrial.site.model import Site
@@ -23,8 +23,7 @@ def status(*, site: options.SiteRef = None, json: options.Json = False) -> int:
     """List the site's live and kept tests, and what each target holds of its capacity."""
     opened = site_of(site)
     found = asyncio.run(read_status(opened))
-    for problem in found.problems:
-        output.warn(problem)
+    output.warn(*found.problems)
     if json:
         output.print_json([_document(row) for row in found.rows])
         return 1 if found.problems else 0
@@ -50,7 +49,7 @@ def status(*, site: options.SiteRef = None, json: options.Json = False) -> int:
     return 1 if found.problems else 0
 
 
-def _document(row: Row) -> dict[str, str | None]:
+def _document(row: LiveRow) -> dict[str, str | None]:
     since = row.since.isoformat(timespec="seconds") if row.since else None
     return {
         "suite": row.suite,
@@ -62,7 +61,7 @@ def _document(row: Row) -> dict[str, str | None]:
     }
 
 
-def _cells(row: Row, now: dt.datetime) -> dict[str, str]:
+def _cells(row: LiveRow, now: dt.datetime) -> dict[str, str]:
     return {
         "suite": row.suite,
         "test": row.id,
@@ -92,8 +91,7 @@ def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: optio
     """
     opened = site_of(site)
     status = asyncio.run(read_status(opened))
-    for problem in status.problems:
-        output.warn(problem)
+    output.warn(*status.problems)
     row = _chosen(
         [row for row in status.rows if suite in (None, row.suite) and row.run_id.startswith(run)], test
     )
@@ -104,7 +102,7 @@ def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: optio
     print(one_line(f"{'Released' if row.state == 'kept' else 'Cancelled'} {row.suite}/{row.id}."))
 
 
-def _chosen(rows: list[Row], test: str) -> Row:
+def _chosen(rows: list[LiveRow], test: str) -> LiveRow:
     known = {row.id for row in rows}
     ids = pick(test, known)
     if not (found := [row for row in rows if row.id in ids]):
@@ -120,7 +118,7 @@ def _chosen(rows: list[Row], test: str) -> Row:
     return min(found, key=lambda row: row.state == "kept")
 
 
-async def _stop(site: Site, row: Row) -> None:
+async def _stop(site: Site, row: LiveRow) -> None:
     root, workload, has_stopped = site.output_root, row.workload, False
 
     async def has_left_its_run() -> bool:
@@ -170,8 +168,7 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
     except (BadInput, InfraError) as error:
         output.warn(str(error))  # what has expired can be removed all the same
     report = asyncio.run(sweep(chosen, dry_run))
-    for problem in report.problems:
-        output.warn(problem)
+    output.warn(*report.problems)
     if json:
         removed = [asdict(removal) for removal in report.removed]
         output.print_json({"dry_run": dry_run, "removed": removed, "problems": report.problems})

@@ -56,8 +56,9 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+def warn(*messages: str) -> None:
+    for message in messages:
+        print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def truncate(file: Path | None, flag: str) -> None:

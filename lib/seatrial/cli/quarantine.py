@@ -72,8 +72,7 @@ def quarantine(
         store.add(opened, entry)
     damaged: list[str] = []
     listed = store.read(opened, suite, damaged)
-    for line in damaged:
-        output.warn(line)
+    output.warn(*damaged)
     if json:
         output.print_json(
             [

@@ -219,10 +219,8 @@ def _plan(
 
 
 def _refuse_what_fits_no_suite(plans: "list[Plan]", parameters: dict[str, Any]) -> None:
-    ids, tests = (
-        {id for plan in plans for id in plan.labels.all_ids},
-        [t for plan in plans for t in plan.tests],
-    )
+    ids = {id for plan in plans for id in plan.labels.all_ids}
+    tests = [t for plan in plans for t in plan.tests]
     how, image = plans[0].options, parameters.get("image", "").rpartition("=")[2]
     if unmatched := [glob for glob in parameters.get("only", ()) if not pick(glob, ids)]:
         raise BadInput(f"no test's id matches {unmatched[0]!r}; see `seatrial plan`")
@@ -251,8 +249,7 @@ def _launch(
     for (_, plan, _), view in zip(plans, views, strict=True):
         for note in plan.notes:
             view.note(note)
-        for warning in plan.warnings:
-            output.warn(warning)
+        output.warn(*plan.warnings)
 
     async def launch_one(suite: "Suite", plan: "Plan", secrets: dict[str, str], view: ProgressView) -> None:
         view.begin(suite.name, len(plan.tests), trial=plan.trial)
@@ -277,10 +274,8 @@ def _launch(
             )
         server.wait_until_ready()
         swept = asyncio.run(sweep_dead_runs(first.site))
-        for line in [
-            f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed
-        ] + swept.problems:
-            output.warn(line)
+        removed = [f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed]
+        output.warn(*removed, *swept.problems)
         run_until_stopped(launch_all)
     return [
         results_of(plan, states.get(suite.name), view.results) if plan.tests else plan.left_red

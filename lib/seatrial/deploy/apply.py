@@ -34,7 +34,7 @@ from seatrial.site import model
 from seatrial.site.block import Site
 from seatrial.site.python_files import invalid_fields
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.text import one_line
+from seatrial.spec.text import one_line, shortened
 
 
 @dataclass
@@ -310,7 +310,7 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]
 
 def _brief(value: Any) -> str:
     text = re.sub(r'(?<="credentials": )"[^"]*"', '"…"', json.dumps(value, ensure_ascii=False))
-    return text if len(text) <= 100 else f"{text[:99]}…"
+    return shortened(text, 100)
 
 
 class Ledger(Block):

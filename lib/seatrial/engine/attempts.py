@@ -10,7 +10,7 @@ from prefect.exceptions import Pause
 from seatrial import clock
 from seatrial.engine.results import CANCELLED, error_fields
 from seatrial.engine.run import Run
-from seatrial.engine.test_run import Action, Change, change_since, next_action
+from seatrial.engine.test_run import Action, Edit, change_since, next_action
 from seatrial.history.nights import blames_the_test, is_unchanged
 from seatrial.judge.checks import describe_exception
 from seatrial.orchestration.signals import cancel_behind, signal_behind, uninterrupted
@@ -53,7 +53,7 @@ async def _decide(run: Run, test: Test, asked_again: bool) -> tuple[Action, Entr
     return action, entry
 
 
-async def _change(run: Run, test: Test, entry: Entry) -> Change:
+async def _change(run: Run, test: Test, entry: Entry) -> Edit:
     needs, passed = None, entry.result if entry.stage == "passed" else None
     with suppress(BadInput):
         needs = tuple([await _output_of(run, test, id, even_if_pruned=True) for id in test.needs])

@@ -78,10 +78,8 @@ class CapacityQueue:
                 runs = await asyncio.to_thread(live.runs(self._site).list)
                 held = await self._workloads.backend(target).owned()
                 others = [run for id, run in runs.items() if id != self._run_id]
-                reason, answered = (
-                    reason_to_wait(ticket, test.target, others, held, capacity),
-                    clock.monotonic(),
-                )
+                reason = reason_to_wait(ticket, test.target, others, held, capacity)
+                answered = clock.monotonic()
             except InfraError as error:
                 if error.cause != "network" or clock.monotonic() - answered > OUTAGE_SECONDS:
                     raise

@@ -10,7 +10,7 @@ from seatrial.judge.verdict import format_duration
 from seatrial.records.run_record import RunRecord
 from seatrial.retry import Backoff, poll, with_retries
 from seatrial.site.model import Site
-from seatrial.spec.errors import InfraError
+from seatrial.spec.errors import InfraError, is_retryable
 from seatrial.spec.test import Test
 from seatrial.spec.workload import dated
 
@@ -69,9 +69,7 @@ class _Lookup:
         outage = Backoff(1, LONGEST_PAUSE_SECONDS, seconds=max(OUTAGE_SECONDS, seconds))
         try:
             pinned = await poll(
-                lambda: with_retries(
-                    self._ask, lambda error: isinstance(error, InfraError) and error.retry, outage
-                ),
+                lambda: with_retries(self._ask, is_retryable, outage),
                 Backoff(1, LONGEST_PAUSE_SECONDS, seconds=seconds),
             )
         except InfraError as error:

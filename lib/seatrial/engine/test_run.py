@@ -15,12 +15,10 @@ from seatrial.spec.workload import Workdir
 
 Action = Literal["start", "adopt", "judge", "done"]
 # What has changed since an attempt of an earlier round: only how it is judged, or what it runs.
-Change = Literal["nothing", "checks", "work"]
+Edit = Literal["nothing", "checks", "work"]
 
 
-def change_since(
-    entry: Entry, test: Test, needs: tuple[str, ...] | None, has_newer_reference: bool
-) -> Change:
+def change_since(entry: Entry, test: Test, needs: tuple[str, ...] | None, has_newer_reference: bool) -> Edit:
     """Compare an attempt with what its test would do now, on these outputs of the tests that it needs."""
     if needs != entry.workload.needs or not test.has_definition_of(entry.test, ignoring_checks=True):
         return "work"
@@ -29,7 +27,7 @@ def change_since(
     return "work" if entry.written else "checks"  # only its steps know the checks of their copy
 
 
-def next_action(entry: Entry | None, round: int, change: Change, asked_again: bool = False) -> Action:
+def next_action(entry: Entry | None, round: int, change: Edit, asked_again: bool = False) -> Action:
     """Decide what a test needs, from its latest attempt. This is how Retry picks its tests.
 
     After a crash every result of the round stands, but for an error. After a person's Retry only a pass does.

@@ -92,7 +92,7 @@ class Comparisons:
         """Run pairs until every check is decided. Their order alternates, so that a drift cancels out."""
         done: list[tuple[Result, Result]] = []
         extra: list[Result] = []
-        judged: list[tuple[pairs.Verdict, CheckResult]] = []
+        judged: list[tuple[pairs.Standing, CheckResult]] = []
         for number in range(1, self._run.labels.pairs + 1):
             base = None if number % 2 else await self._base(test, test, image, number)
             if not (change := first if number == 1 else None):

@@ -23,7 +23,7 @@ from seatrial.judge.verdict import format_duration
 from seatrial.orchestration import signals
 from seatrial.orchestration.signals import cancel_behind, uninterrupted
 from seatrial.retry import Backoff, with_retries
-from seatrial.spec.errors import BadInput, InfraError, StepsError
+from seatrial.spec.errors import BadInput, InfraError, StepsError, is_retryable
 from seatrial.spec.result import Progress, Result, TestFailed
 from seatrial.spec.test import Test
 from seatrial.tasks import provisioned, run_workload, validate_metrics
@@ -60,7 +60,7 @@ async def _in_subflow(run: Run, test: Test) -> Result:
     """Call the test's subflow, and wait out a restart of Prefect to do so."""
     call = partial(run.subflows.call, test.id, partial(_unless_cancelled, run, test), test.predecessors)
     try:
-        return await with_retries(call, lambda e: isinstance(e, InfraError) and e.retry, PREFECT_OUTAGE)
+        return await with_retries(call, is_retryable, PREFECT_OUTAGE)
     except InfraError as error:
         await run.cancellation.read_states()  # a run that was deleted can have no subflow
         return await _without_attempt(

@@ -46,6 +46,10 @@ class History(ABC):
             "choose that with --site or, if this site was renamed, add the name to its former_names"
         )
 
+    def left_out(self, found_any: bool) -> list[str]:
+        """Return a line for each damaged row and, if a read found nothing, for the other sites' results."""
+        return list(filter(None, [*sorted(self.damaged), None if found_any else self.only_elsewhere()]))
+
     @abstractmethod
     def record(self, result: Result, *, retried: bool = False, again: bool = False) -> None:
         """Store one attempt's result. It is read back once, however often this is called.

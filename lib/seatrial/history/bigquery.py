@@ -14,7 +14,7 @@ from google.cloud.bigquery.retry import DEFAULT_JOB_RETRY
 
 from seatrial.history import queries, tables
 from seatrial.history.base import History, parse
-from seatrial.history.tables import COLUMNS, JOBS, OWN_TABLE, XLML_TABLES, Row, XlmlJob
+from seatrial.history.tables import COLUMNS, JOBS, OWN_TABLE, XLML_TABLES, TableRow, XlmlJob
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.result import Result
 from seatrial.spec.text import one_line
@@ -148,7 +148,7 @@ class BigQueryStore(History):
             table.time_partitioning = bigquery.TimePartitioning("MONTH")
             client.create_table(table, exists_ok=True, **self._limits)
 
-    def _insert(self, client: bigquery.Client, table: str, rows: list[Row]) -> None:
+    def _insert(self, client: bigquery.Client, table: str, rows: list[TableRow]) -> None:
         name, ids = f"{self._dataset}.{table}", [tables.digest(row) for row in rows]
         once: dict[str, Any] = self._limits | {"retry": None}
         try:
@@ -166,7 +166,7 @@ class BigQueryStore(History):
                 f"BigQuery's {name} refused rows: {why}", "network" if transient else "config", transient
             )
 
-    def _stored(self, client: bigquery.Client, rows: dict[str, list[Row]], since: dt.date) -> set[Any]:
+    def _stored(self, client: bigquery.Client, rows: dict[str, list[TableRow]], since: dt.date) -> set[Any]:
         if not (present := self._tables(client) & rows.keys()):
             return set()
         uuids = [row["uuid"] for row in rows.get(JOBS) or rows[OWN_TABLE]]
@@ -229,8 +229,8 @@ def _is_transient(error: Exception) -> bool:
     return isinstance(error, GoogleAPIError | TransportError | OSError)
 
 
-def _batches(rows: list[Row]) -> Iterator[list[Row]]:
-    batch: list[Row] = []
+def _batches(rows: list[TableRow]) -> Iterator[list[TableRow]]:
+    batch: list[TableRow] = []
     room = BATCH_BYTES
     for row in rows:
         size = len(json.dumps(row))

@@ -45,11 +45,11 @@ class Datasets(History):
         self._store(self._chosen or self._own).check_writable()
 
     def _names(self, suite: str | None) -> list[str]:
-        return [self._chosen] if self._chosen else sorted({self._own, *self._others(suite)})
-
-    def _others(self, suite: str | None) -> list[str]:
+        if self._chosen:
+            return [self._chosen]
         try:
             notes = storage.find(f"{glob.escape(self._notes)}{distinct_slug(suite) if suite else '*'}/*")
         except OSError as error:
             raise InfraError(f"cannot list the history's datasets in {self._notes}: {error}") from error
-        return [name for note in notes if (name := PurePosixPath(note.url).name).replace("_", "a").isalnum()]
+        names = (PurePosixPath(note.url).name for note in notes)
+        return sorted({self._own, *(name for name in names if name.replace("_", "a").isalnum())})

@@ -12,7 +12,7 @@ from typing import Any
 from seatrial.spec.errors import BadInput
 from seatrial.spec.result import Measurement, Result, Verdict
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 
 JOBS, METRICS, METADATA = "job_history", "metric_history", "metadata_history"
 OWN_TABLE = "seatrial_history"  # what xlml's dashboards must not count
@@ -54,7 +54,7 @@ def identity(result: Result) -> str:
     return digest(result.run_id, result.suite, result.id, result.attempts, result.verdict, *revised)
 
 
-def rows_of(result: Result, retried: bool) -> dict[str, list[Row]]:
+def rows_of(result: Result, retried: bool) -> dict[str, list[TableRow]]:
     """Return a result's rows by table, in the order in which they must be written."""
     result, whole = _fitted(result)
     attempt = identity(result)
@@ -65,7 +65,7 @@ def rows_of(result: Result, retried: bool) -> dict[str, list[Row]]:
     groups: dict[tuple[tuple[str, str], ...], list[Measurement]] = defaultdict(list)
     for measurement in result.measurements:
         groups[tuple(sorted(measurement.dimensions.items()))].append(measurement)
-    rows: dict[str, list[Row]] = {table: [] for table in XLML_TABLES}
+    rows: dict[str, list[TableRow]] = {table: [] for table in XLML_TABLES}
     # The job with the fewest dimensions holds the whole result, so it comes last.
     jobs = sorted(groups or [()], key=lambda dimensions: (len(dimensions), dimensions), reverse=True)
     for dimensions in jobs:
@@ -104,7 +104,7 @@ def _fitted(result: Result) -> tuple[Result, str]:
     raise BadInput(f"the result is over the {MAX_RESULT_BYTES:,} bytes that BigQuery takes; use fewer checks")
 
 
-def key_of(table: str, row: Row) -> tuple[str, str, str]:
+def key_of(table: str, row: TableRow) -> tuple[str, str, str]:
     """Return the key by which a row that is already stored is recognised."""
     return table, row.get("uuid") or row["job_uuid"], row.get("metric_key") or row.get("metadata_key") or ""
 

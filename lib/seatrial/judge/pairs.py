@@ -11,8 +11,8 @@ from seatrial.spec.checks import result_for
 from seatrial.spec.result import CheckResult, Measurement, Result
 from seatrial.spec.test import Test
 
-Verdict = Literal["worse", "undecided", "same", "better"]
-WORST_FIRST: tuple[Verdict, ...] = ("worse", "undecided", "same", "better")
+Standing = Literal["worse", "undecided", "same", "better"]
+WORST_FIRST: tuple[Standing, ...] = ("worse", "undecided", "same", "better")
 
 MIN_PAIRS = 2
 # Two pairs say little of the noise, so it starts as that of USUAL_PAIRS pairs that differ by USUAL_NOISE.
@@ -30,7 +30,7 @@ class Loss:
     low: float
     high: float
 
-    def verdict(self, tolerance: float) -> Verdict:
+    def verdict(self, tolerance: float) -> Standing:
         if self.low > tolerance:
             return "worse"
         return "undecided" if self.high > tolerance else "better" if self.high < -tolerance else "same"
@@ -70,10 +70,10 @@ def values(check: NoRegression, result: Result) -> dict[object, Measurement]:
     }
 
 
-def judge(check: NoRegression, pairs: Sequence[tuple[Result, Result]]) -> tuple[Verdict, CheckResult]:
+def judge(check: NoRegression, pairs: Sequence[tuple[Result, Result]]) -> tuple[Standing, CheckResult]:
     """Judge a check's worst series over pairs of a change's result and its base's."""
     sides = [(values(check, change), values(check, base)) for change, base in pairs]
-    found: list[tuple[Verdict, float, str, Measurement]] = []
+    found: list[tuple[Standing, float, str, Measurement]] = []
     for key, series in (sides[0][1] | sides[0][0]).items():
         if not all(key in new and key in old for new, old in sides):
             found.append(

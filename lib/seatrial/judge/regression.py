@@ -388,10 +388,8 @@ def _describe(check: NoRegression, series: Measurement, judged: Judgement) -> Ch
         return result_for(check.metric, True, f"{series.label} is {value:.6g}; {short}", value, judged=False)
     digits = next((n for n in range(6, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 6)
     bound = "at least" if check.better == "higher" else "at most"
-    wanted, drawn = (
-        f"{bound} {limit:.{digits}g}",
-        {"series": series.label, "baseline": baseline, "limits": {bound: limit}},
-    )
+    wanted = f"{bound} {limit:.{digits}g}"
+    drawn = {"series": series.label, "baseline": baseline, "limits": {bound: limit}}
     change = f", {(value - baseline) / abs(baseline):+.1%} on" if baseline else " against"
     message = f"{series.label} is {value:.{digits}g}{change} its baseline of {baseline:.6g}"
     if judged.state == "passed":

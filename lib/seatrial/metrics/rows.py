@@ -118,10 +118,8 @@ class Rows:
         self.skipped: dict[str, str] = {}  # why each other field is not a metric
         self.count = 0
         self.keeps_name = True  # a benchmark keeps its name even if it is alone
-        self._step, self._by = (
-            to_label(step or "step").lower(),
-            None if by is None else list(map(to_label, by)),
-        )
+        self._step = to_label(step or "step").lower()
+        self._by = None if by is None else list(map(to_label, by))
         self._step_keys = [self._step] if step else ["step", *FALLBACK_STEPS]
         self._steps = {key: array("q") for key in self._step_keys}  # less those that are not whole
         self._texts: dict[str, _Labels] = {}  # which may turn out to tell rows apart
@@ -333,10 +331,8 @@ class Rows:
         for key, column in steps.items():
             present = column[rows] != _NO_STEP
             if present.any() if key == self._step else present.all():
-                chosen, points.step_key = (
-                    np.where(present, column[rows], chosen),
-                    None if key == "step" else key,
-                )
+                chosen = np.where(present, column[rows], chosen)
+                points.step_key = None if key == "step" else key
                 break
         points.steps.frombytes(chosen.tobytes())
         points.values.frombytes(values.tobytes())

@@ -1,5 +1,6 @@
 """Build the plan of a run: the tests that a suite and its parameters select, validated."""
 
+import asyncio
 import datetime as dt
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -164,7 +165,8 @@ async def prepare(
         failures = Failures(dict.fromkeys(resumed.tests, resumed.date), resumed.date, resumed.left_red)
     elif options.failed:
         values, labels = definition.bind(parameters)[0], labels_of(definition, site, parameters, options)
-        failures = await latest_failures(site, definition, labels.series, values["date"])
+        until = values["date"] or dt.date.max
+        failures = await asyncio.to_thread(latest_failures, site, definition, labels.series, until)
     plan, problems = _draft(
         definition, site, parameters, options, failures, is_settled=bool(resumed and failures)
     )

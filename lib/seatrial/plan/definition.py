@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from seatrial.site.python_files import explain
+from seatrial.site.python_files import problems_in_file
 from seatrial.spec.base import gathering_problems
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.names import fingerprint
@@ -174,7 +174,7 @@ class Definition:
                     else:
                         problems.append(f"it yields a {type(item).__name__}; yield one Test at a time")
             except (Exception, SystemExit) as error:
-                problems += explain(error, self.file)
+                problems += problems_in_file(error, self.file)
         if len(tests) > MAX_TESTS:
             return [], [f"it has over {MAX_TESTS:,} tests; split it into several suites"]
         if not tests and not problems:

@@ -45,9 +45,8 @@ class Failures:
     red: Mapping[str, dt.date]  # each with its night
     latest: dt.date  # the night of the latest run
     blocked: Mapping[str, str] = field(default_factory=dict)  # why some of them cannot be run
-    unfinished: Mapping[str, str] = field(
-        default_factory=dict
-    )  # other tests, each with the live run that has it
+    # Other tests, each with the live run that has it.
+    unfinished: Mapping[str, str] = field(default_factory=dict)
     damaged: Sequence[str] = ()  # what could not be read
 
     def date_of(self, ids: Collection[str]) -> dt.date:
@@ -59,19 +58,14 @@ class Failures:
         for id in self.red.keys() - set(all_ids):
             fix = f"if it was renamed, run it with only (-k), or the whole suite: {suggest(id, all_ids)}"
             reasons[id] = f"it is red since {self.red[id]}, but the suite no longer has it; {fix}"
-        if self.red.keys().isdisjoint(
-            picked
-        ):  # running nothing shows nothing, and that run may have just died
+        # Running nothing shows nothing, and that run may have just died.
+        if self.red.keys().isdisjoint(picked):
             reasons |= self.unfinished
         return {id: reasons[id] for id in sorted(picked) if id in reasons}
 
 
-async def latest_failures(site: Site, suite: Definition, series: str, until: dt.date | None) -> Failures:
-    """Return what is red on the latest night up to a date, and in the trials of a series."""
-    return await asyncio.to_thread(_latest_failures, site, suite, series, until or dt.date.max)
-
-
-def _latest_failures(site: Site, suite: Definition, series: str, until: dt.date) -> Failures:
+def latest_failures(site: Site, suite: Definition, series: str, until: dt.date) -> Failures:
+    """Return what is red on the latest night up to a date, and in the trials of a series. This blocks."""
     alive = {id: run for id, run in live.runs(site).list().items() if run.is_alive}
     history, damaged = site.open_history(suite.dataset), list[str]()
     runs = starts.recent(site, suite.name, starts.NIGHT, set(alive), until, damaged)

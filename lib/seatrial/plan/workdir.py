@@ -150,10 +150,8 @@ def pack_commit(folder: Path, commit: str, archive: Path) -> Workdir:
     """Pack the folder as a commit has it."""
     with tempfile.TemporaryDirectory(prefix="seatrial-") as scratch:
         tree, index = Path(scratch, "tree"), str(Path(scratch, "index"))
-        root, inside = (
-            Path(_git(folder, "rev-parse", "--show-toplevel")),
-            _git(folder, "rev-parse", "--show-prefix"),
-        )
+        root = Path(_git(folder, "rev-parse", "--show-toplevel"))
+        inside = _git(folder, "rev-parse", "--show-prefix")
         _git(root, "read-tree", "--no-sparse-checkout", f"{commit}:{inside}", GIT_INDEX_FILE=index)
         if any(
             line.startswith("160000 ")

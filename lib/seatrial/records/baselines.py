@@ -46,9 +46,8 @@ class Baselines:
         self._site, self._suite, self._dataset = site, suite, dataset
         self._record, self._tests = record, tests
         self._history_by_test: dict[str, list[Result]] = {}
-        self.unused: set[str] = (
-            set()
-        )  # the tests that are judged against a base, and not against their nights
+        # The tests that are judged against a base, and not against their nights.
+        self.unused: set[str] = set()
         self._failures: list[Result] | None = None
         self._reading = threading.Lock()
 
@@ -103,21 +102,18 @@ class Baselines:
 
     def _read(self, wanted: Mapping[str, set[str]]) -> dict[str, list[Result]]:
         """Read the nights of some tests. `wanted` holds each test's metrics."""
-        store = self._history
-        nights = self._nights(store, RECENT, wanted)
+        nights = self._nights(RECENT, wanted)
         if lacking := {
             id: metrics for id, metrics in wanted.items() if metrics and _lacks_passes(nights[id])
         }:
-            nights |= self._nights(store, DISTANT, lacking)
+            nights |= self._nights(DISTANT, lacking)
         return nights
 
-    def _nights(
-        self, store: History, span: dt.timedelta, wanted: Mapping[str, set[str]]
-    ) -> dict[str, list[Result]]:
+    def _nights(self, span: dt.timedelta, wanted: Mapping[str, set[str]]) -> dict[str, list[Result]]:
         """Read one span of nights. They stay in memory for the whole run, so unused fields are dropped."""
         found: dict[str, list[Result]] = {id: [] for id in wanted}
         today = self._record.header.date
-        for result in store.scan(since=today - span, suite=self._suite, ids=sorted(wanted)):
+        for result in self._history.scan(since=today - span, suite=self._suite, ids=sorted(wanted)):
             metrics, nights = wanted[result.id], found[result.id]
             is_earlier = result.run_id != self._record.run_id and result.date <= today
             if not is_earlier or result.trial or not (metrics or result.passed):

@@ -11,7 +11,7 @@ from seatrial import clock
 from seatrial.history.base import History
 from seatrial.history.tables import identity
 from seatrial.site.model import Site
-from seatrial.spec.errors import InfraError, explain
+from seatrial.spec.errors import InfraError, explain, is_retryable
 from seatrial.spec.names import slug
 from seatrial.spec.result import Result
 from seatrial.storage.store import Store
@@ -52,7 +52,7 @@ class HistoryWriter:
                     return
                 except Exception as error:
                     why = explain(error)
-                    if isinstance(error, InfraError) and error.retry:
+                    if is_retryable(error):
                         self._outage = (clock.monotonic() + PAUSE_SECONDS, why)
             name = f"{slug(result.id, 60)}-{identity(result)[:16]}{'-retried' if retried else ''}"
             store = unrecorded(self._site)
@@ -95,7 +95,7 @@ def catch_up(site: Site, dry_run: bool) -> Iterator[tuple[str, Result | Exceptio
                 store.record(kept.result, retried=kept.retried, again=True)
                 unrecorded(site).remove(name)
         except Exception as error:
-            if kept and isinstance(error, InfraError) and error.retry:
+            if kept and is_retryable(error):
                 refusing.add(kept.dataset)
             yield file.url, error
         else:

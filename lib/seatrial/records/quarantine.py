@@ -115,10 +115,8 @@ def advice(
         if entry.until < today:
             message = f"its quarantine ended on {entry.until} ({entry.description}); remove or extend it"
             found.append(Advice("expired", entry.suite, entry.glob, message))
-    tests, ids = (
-        by_test([result for result in results if result.suite and not result.trial]),
-        defaultdict(set),
-    )
+    tests = by_test([result for result in results if result.suite and not result.trial])
+    ids = defaultdict(set)
     for suite, id in tests:
         ids[suite].add(id)
     for suite, id in sorted(tests):

@@ -11,7 +11,8 @@ import asyncio
 import datetime as dt
 import glob
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
@@ -60,9 +61,8 @@ class Entry(BaseModel):
     steps_passed: bool = False  # before it was judged again, so they need not run again
     revised_at: dt.datetime | None = None  # when its checks last changed
     output_bytes: int = 0  # no longer written
-    output_files: str | None = (
-        None  # of a pass that another test needs, to tell later whether they have changed
-    )
+    # Of a pass that another test needs, to tell later whether they have changed.
+    output_files: str | None = None
     earlier_outputs: list[str] = []  # of the test's earlier attempts
     is_pruned: bool = False  # whether the janitor has removed its output
 
@@ -183,8 +183,5 @@ def output_files(output: str) -> str:
 
 async def with_storage_retries(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function in a thread, and again if storage fails."""
-
-    def call() -> Awaitable[T]:
-        return asyncio.to_thread(function, *arguments)
-
+    call = partial(asyncio.to_thread, function, *arguments)
     return await with_retries(call, lambda error: type(error) is InfraError, STORAGE_ERRORS)

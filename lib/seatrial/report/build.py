@@ -118,7 +118,7 @@ def _write(
         absent.append((NO_TEAM, f"the suites' starts cannot be read: {error}"))
     rows = in_order(mark_absent(rows, begun, missed))
     if history:
-        damaged += filter(None, [*sorted(history.damaged), None if rows else history.only_elsewhere()])
+        damaged += history.left_out(bool(rows))
     with ThreadPoolExecutor(8) as pool:
         read = pool.map(lambda row: _curves(site.output_root, row.latest), rows[:TESTS_WITH_CURVES])
     recent = [row.latest for row in rows if row.is_current]

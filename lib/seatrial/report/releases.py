@@ -18,7 +18,7 @@ from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.result import Result
 
-Change = Literal["worse", "missing", "new", "better", "same"]
+Movement = Literal["worse", "missing", "new", "better", "same"]
 LABEL_DAYS = 366
 Tests = dict[tuple[str, str], Result | None]  # by suite and id; None for one that its run never judged
 
@@ -66,10 +66,10 @@ def compare_runs(site: Site, base: Tests, head: Tests) -> list[dict[str, str]]:
         rows.append(
             {"suite": suite, "id": id, "change": change, "base": before, "head": after, "details": details}
         )
-    return sorted(rows, key=lambda row: (get_args(Change).index(row["change"]), row["suite"], row["id"]))
+    return sorted(rows, key=lambda row: (get_args(Movement).index(row["change"]), row["suite"], row["id"]))
 
 
-def _change(site: Site, old: Result | None, new: Result | None) -> tuple[Change, str]:
+def _change(site: Site, old: Result | None, new: Result | None) -> tuple[Movement, str]:
     if not (new and nights.judged([new])):
         return "missing", new.headline if new else "it has no result"
     if not (old and nights.judged([old])):
@@ -79,11 +79,11 @@ def _change(site: Site, old: Result | None, new: Result | None) -> tuple[Change,
     if not (nights.ran_to_the_end(old) and nights.ran_to_the_end(new)):
         return "same", new.headline
     found = list(_of_metrics(site, old, new))
-    worst: Change = min((change for change, _ in found), key=get_args(Change).index, default="same")
+    worst: Movement = min((change for change, _ in found), key=get_args(Movement).index, default="same")
     return worst, "; ".join(words for change, words in found if change == worst)
 
 
-def _of_metrics(site: Site, old: Result, new: Result) -> Iterator[tuple[Change, str]]:
+def _of_metrics(site: Site, old: Result, new: Result) -> Iterator[tuple[Movement, str]]:
     """Yield how each checked metric has moved. Only a `NoRegression` says which way is worse, and from where."""
     entry = RunRecord(site.output_root, new.run_id).stored_entry(new.id) if new.checks else None
     if new.checks and not entry:

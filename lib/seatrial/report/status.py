@@ -16,7 +16,7 @@ NO_FLOW = "its flow, whose process is gone"
 
 
 @dataclass(frozen=True)
-class Row:
+class LiveRow:
     """One live test, or one workload that no run follows."""
 
     suite: str
@@ -32,14 +32,14 @@ class Row:
 
 
 @dataclass
-class Status:
-    rows: list[Row] = field(default_factory=list, repr=False)  # asyncio.run takes the repr of its result
+class SiteStatus:
+    rows: list[LiveRow] = field(default_factory=list, repr=False)  # asyncio.run takes the repr of its result
     held: dict[str, int] = field(default_factory=dict)  # of the capacity of each target that has answered
     problems: list[str] = field(default_factory=list)
 
 
-async def read_status(site: Site) -> Status:
-    status = Status()
+async def read_status(site: Site) -> SiteStatus:
+    status = SiteStatus()
     listed = await asyncio.gather(*(_list(site, name, status) for name in site.targets))
     unclaimed = {each.name: each for resources in listed for each in resources if each.size}
     unpublished = NO_FLOW
@@ -57,12 +57,14 @@ async def read_status(site: Site) -> Status:
         for id, test in run.tests.items():
             if (unclaimed.pop(test.workload or "", None) or is_alive) and test.workload not in records:
                 why = test.waiting_for if is_alive else NO_FLOW
-                row = Row(run.suite, id, test.state, test.target, test.since, why, run.run_id, test.workload)
+                row = LiveRow(
+                    run.suite, id, test.state, test.target, test.since, why, run.run_id, test.workload
+                )
                 status.rows.append(replace(row, run=run))
     # A run publishes a workload a moment after it creates it.
     published = {(row.suite, row.id, row.run_id) for row in status.rows if row.run and row.run.is_alive}
     status.rows += [
-        Row(each.suite, each.test_id, "running", each.target, None, unpublished, each.run_id, each.name)
+        LiveRow(each.suite, each.test_id, "running", each.target, None, unpublished, each.run_id, each.name)
         for each in unclaimed.values()
         if (each.suite, each.test_id, each.run_id) not in published
     ]
@@ -70,14 +72,14 @@ async def read_status(site: Site) -> Status:
     return status
 
 
-def _kept_row(record: Kept) -> Row:
+def _kept_row(record: Kept) -> LiveRow:
     end = "the janitor, since it expired" if record.has_expired else "its expiry"
     until = f"{end} at {record.until:%Y-%m-%d %H:%M:%S} UTC"
-    row = Row(record.suite, record.test_id, "kept", record.target, record.since, until, record.run_id)
+    row = LiveRow(record.suite, record.test_id, "kept", record.target, record.since, until, record.run_id)
     return replace(row, workload=record.name, enter=record.enter)
 
 
-async def _list(site: Site, target: str, status: Status) -> list[Resource]:
+async def _list(site: Site, target: str, status: SiteStatus) -> list[Resource]:
     backend = site.backend(target)
     try:
         async with asyncio.timeout(LISTING_SECONDS):

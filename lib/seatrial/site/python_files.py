@@ -26,11 +26,11 @@ def import_file(path: Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise BadInput(*explain(error, path)) from error
+        raise BadInput(*problems_in_file(error, path)) from error
     return module
 
 
-def explain(error: BaseException, path: Path) -> list[str]:
+def problems_in_file(error: BaseException, path: Path) -> list[str]:
     """Describe an error in a user's code, with the last line of their file that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).absolute() == path.absolute()]

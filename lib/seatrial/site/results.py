@@ -15,7 +15,7 @@ def results(site: str | None = None, suite: str | None = None, days: int = 14) -
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
         history = thread.submit(asyncio.run, load_site(site)).result().open_history()
     found = history.read(since=clock.today() - dt.timedelta(days), suite=suite)
-    for line in filter(None, [*sorted(history.damaged), None if found else history.only_elsewhere()]):
+    for line in history.left_out(bool(found)):
         warnings.warn(line, stacklevel=2)
     ids = {result.id for result in found if result.suite}  # xlml's rows that name no suite belong to it by id
     return [result for result in found if suite is None or result.id in ids]

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from seatrial.spec.events import HostExit, Interrupted, host_of
 from seatrial.spec.stall import StallLimit
@@ -12,20 +12,16 @@ from seatrial.spec.text import one_line
 Timeout = Literal["timeout", "queue_timeout", "stall_timeout"]
 
 
-class Divergence(BaseModel):
+class Divergence(BaseModel, frozen=True):
     """A checked value that is not finite."""
-
-    model_config = ConfigDict(frozen=True)
 
     series: str
     value: str  # NaN, inf or -inf, which JSON has no number for
     step: int
 
 
-class ScriptEnd(BaseModel):
+class ScriptEnd(BaseModel, frozen=True):
     """The failed command of a host's script, as bash reported it."""
-
-    model_config = ConfigDict(frozen=True)
 
     command: str  # as it is written in the script, before expansion
     line: int | None = None  # not known after an `exit`
@@ -39,10 +35,8 @@ class ScriptEnd(BaseModel):
         return not self.last_pid < pid < self.first_pid
 
 
-class StackGroup(BaseModel):
+class StackGroup(BaseModel, frozen=True):
     """The Python processes of a workload that had the same stack when it timed out."""
-
-    model_config = ConfigDict(frozen=True)
 
     who: str  # such as "ranks 0, 2"
     count: int
@@ -55,9 +49,7 @@ class StackGroup(BaseModel):
         return f"{self.who}{' (helper)' * self.is_helper}: {' < '.join(self.frames) or 'no answer'}"
 
 
-class Outcome(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Outcome(BaseModel, frozen=True):
     ended_at: datetime
     started_at: datetime | None = None
     hosts: int = 0

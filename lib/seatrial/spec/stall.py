@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 PASSES_TO_LEARN, LEARNT_FACTOR, MIN_LEARNT = 10, 5, timedelta(minutes=15)
 # The start-up of a program, until its first line, gets this many times the test's `stall_timeout`.
@@ -12,9 +12,7 @@ _RUN_BEGINS = b"\x1eseatrial run \n"  # the prelude's report, after `setup`
 _REPORT = re.compile(rb"\x1eseatrial [^\n]*\n")
 
 
-class StallLimit(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class StallLimit(BaseModel, frozen=True):
     limit: timedelta
     learnt_from: timedelta | None = None  # the longest silence of earlier passes, start-up included
 

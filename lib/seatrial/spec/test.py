@@ -168,9 +168,8 @@ class Test(Spec):
         """Return a copy under the id ID@TAG, which has its own attempts. It follows the copies of `others`."""
 
         def named(id: str) -> str:
-            return (
-                f"{id if len(id) < 170 else distinct_slug(id, 170)}@{tag}"  # an id has up to 200 characters
-            )
+            # An id has up to 200 characters.
+            return f"{id if len(id) < 170 else distinct_slug(id, 170)}@{tag}"
 
         def followed(id: str) -> str:
             return named(id) if id in others else id

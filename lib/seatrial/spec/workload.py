@@ -3,7 +3,7 @@
 import datetime as dt
 import re
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from seatrial.spec.names import distinct_slug, fingerprint, workload_name
 from seatrial.spec.sources import Source
@@ -16,19 +16,15 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{(date|run_name|output|needs|run_id|shared)\}
 EXPIRY_MARGIN = dt.timedelta(minutes=30)
 
 
-class Workdir(BaseModel):
+class Workdir(BaseModel, frozen=True):
     """A local tree for every host, packed into a .tar.gz on the machine that runs the flow."""
-
-    model_config = ConfigDict(frozen=True)
 
     archive: str
     size: int  # of the archive, in bytes
     digest: str  # of the files' names, modes and contents
 
 
-class Workload(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Workload(BaseModel, frozen=True):
     test: Test
     target: AnyTarget
     site: str

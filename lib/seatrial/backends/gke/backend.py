@@ -168,7 +168,35 @@ class GkeBackend:
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        return await check(self._kube, self._google, self._cluster, workloads)
+        kube, cluster = self._kube, self._cluster
+        connect = "check the target's project, location and name, and its credentials"
+        reached = await finding_for("connection", kube.send("GET", "version"), connect)
+        if reached.problem:
+            return [reached]
+        checks = [_permissions(kube, cluster)]
+        if cluster.jobset:
+            install = "install JobSet, or give the target jobset=False"
+            checks.append(finding_for("JobSet", kube.send("GET", GROUPS["JobSet"]), install))
+        if cluster.queue:
+            create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
+            checks.append(finding_for(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create))
+        rendered = {workload.test.id: manifests.render(workload) for workload in workloads}
+        for name in sorted({name for owner, *_ in rendered.values() for name in priority_classes(owner)}):
+            get = kube.send("GET", f"{PRIORITY_CLASSES}/{name}")
+            checks.append(
+                finding_for(f"priority class {name}", get, "create it, or choose another in the options")
+            )
+        if pool := cluster.node_pool:
+            read = self._google.call("GET", GKE_API, f"{cluster_path(cluster)}/nodePools/{pool.name}")
+            checks.append(
+                finding_for(f"node pool {pool.name}", read, "create it, or correct the target's node_pool")
+            )
+        findings = [reached, *await asyncio.gather(*checks)]
+        if rendered and not any(finding.problem for finding in findings):
+            findings.append(
+                await finding_for("manifests", _dry_runs(kube, rendered), "correct the test or the target")
+            )
+        return findings
 
     async def release_idle(self, dry_run: bool = False) -> list[str]:
         pool = self._cluster.node_pool
@@ -219,39 +247,6 @@ def _owned_by(owner: Json, body: Json) -> Json:
 
 
 _OWNER_VERBS = ("create", "get", "list", "watch", "patch", "delete")
-
-
-async def check(
-    kube: Kube, google: Google, cluster: GkeCluster, workloads: Sequence[Workload]
-) -> list[Finding]:
-    connect = "check the target's project, location and name, and its credentials"
-    reached = await finding_for("connection", kube.send("GET", "version"), connect)
-    if reached.problem:
-        return [reached]
-    checks = [_permissions(kube, cluster)]
-    if cluster.jobset:
-        install = "install JobSet, or give the target jobset=False"
-        checks.append(finding_for("JobSet", kube.send("GET", GROUPS["JobSet"]), install))
-    if cluster.queue:
-        create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
-        checks.append(finding_for(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create))
-    rendered = {workload.test.id: manifests.render(workload) for workload in workloads}
-    for name in sorted({name for owner, *_ in rendered.values() for name in priority_classes(owner)}):
-        get = kube.send("GET", f"{PRIORITY_CLASSES}/{name}")
-        checks.append(
-            finding_for(f"priority class {name}", get, "create it, or choose another in the options")
-        )
-    if pool := cluster.node_pool:
-        read = google.call("GET", GKE_API, f"{cluster_path(cluster)}/nodePools/{pool.name}")
-        checks.append(
-            finding_for(f"node pool {pool.name}", read, "create it, or correct the target's node_pool")
-        )
-    findings = [reached, *await asyncio.gather(*checks)]
-    if rendered and not any(finding.problem for finding in findings):
-        findings.append(
-            await finding_for("manifests", _dry_runs(kube, rendered), "correct the test or the target")
-        )
-    return findings
 
 
 async def _permissions(kube: Kube, cluster: GkeCluster) -> Finding:

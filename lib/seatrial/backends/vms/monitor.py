@@ -266,10 +266,8 @@ class Monitor:
         self._offsets = {log: int(cursor) for log, cursor in cursors.items()}
         self._started: datetime | None = None
         self._ticked = datetime.fromtimestamp(0, UTC)
-        self._stall, self._silence = (
-            stall_limit(self._test.stall_timeout, job.workload.learnt_stall),
-            Silence(),
-        )
+        self._stall = stall_limit(self._test.stall_timeout, job.workload.learnt_stall)
+        self._silence = Silence()
         self._exits: dict[int, Exit] = {}  # those that have been reported
         self._statuses: dict[int, WorkerStatus] = {}  # the latest
         self._must_collect = bool(job.options.collect)
@@ -420,9 +418,8 @@ class Monitor:
             and self._silence.length(self._started, group.resumed) > timedelta(0)
             and not self._exits
         ):
-            self._silence.add(
-                self._started, group.resumed
-            )  # waiting for the flow is no silence of the test's
+            # Waiting for the flow is no silence of the test's.
+            self._silence.add(self._started, group.resumed)
             yield Output(group.resumed, "host-0", b"", str(self._offsets.get("host-0", 0)))
         for host, status in enumerate(group.statuses):
             exit, log = status.exit, f"host-{host}"

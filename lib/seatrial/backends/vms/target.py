@@ -78,10 +78,8 @@ class _Vms(Target):
         yield from (on_project(self.project, role) for role in self._roles)
         number = f"$(gcloud projects describe {quote(self.project)} --format 'value(projectNumber)')"
         account = self.service_account or f'"{number}-compute@developer.gserviceaccount.com"'
-        grant, act_as = (
-            f"gcloud iam service-accounts add-iam-policy-binding {account}",
-            "roles/iam.serviceAccountUser",
-        )
+        grant = f"gcloud iam service-accounts add-iam-policy-binding {account}"
+        act_as = "roles/iam.serviceAccountUser"
         yield f"{grant} {MEMBER} --role {act_as}"
         for network in (self.network, self.subnetwork or ""):
             if (host := re.search(r"projects/([^/]+)/", network)) and host[1] != self.project:
