@@ -39,7 +39,7 @@ __all__ = [
 HANGS = """\
 import os, signal, time
 host = os.environ["SEATRIAL_HOST_INDEX"]
-signal.signal(signal.SIGTERM, lambda *_: (os.write(1, b"saved\\n"), os._exit(0)))
+signal.signal(signal.SIGTERM, lambda *_: (os.mkdir("saved-" + host), os._exit(0)))
 def load_batch(): os.mkdir("in-" + host); time.sleep(300)
 def all_reduce(): os.mkdir("in-" + host); time.sleep(300)
 load_batch() if host == "2" else all_reduce()
@@ -70,7 +70,8 @@ class BackendContract(contract.BackendContract):
         log, _ = take(printed(events))
         groups = stacks.group(reports.stacks.values())
         assert stacks.describe(groups) == "host 2 is in load_batch (train.py:4); 3 hosts wait in all_reduce"
-        assert (log.count(b"saved"), b'train.py"' in log) == (4, False)
+        assert b'train.py", line' not in log
+        await until(lambda: len(list(tmp_path.glob("saved-*"))) == 4, "each trainer's SIGTERM")
 
     @pytest.mark.slow
     @pytest.mark.long
