@@ -47,3 +47,15 @@ def test_a_bad_parameter_fails_before_hardware_is_taken(deployed, desk):
     assert state.is_failed()
     assert "valid date" in state.message
     assert not desk.created
+
+
+def test_an_image_is_judged_against_another_by_a_deployments_parameters(deployed):
+    images = {name: f"gcr.io/ml-nightly/{name}:1" for name in ("candidate", "release")}
+    for name, loss in (("candidate", "1.2"), ("release", "1.0")):
+        deployed.registry.push(images[name])
+        deployed.cluster.add_image(images[name].partition(":")[0], env={"LOSS": loss})
+    base = f"{images['candidate']}={images['release']}"
+    run = deployed.start("gated", image=images["candidate"], against=base, label="rc1")
+    assert "loss is 20% worse" in run.ended().message
+    result = run.results["timed-v5p-8"]
+    assert (result.against.verdict, result.label, result.trial, len(run.results)) == ("worse", "rc1", True, 4)

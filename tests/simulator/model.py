@@ -27,8 +27,10 @@ class Model:
         return next((a for a in reversed(self.attempts) if (a.run, a.test) == (run.id, test)), None)
 
     def definition(self, run, test):
+        """What a test runs, and on what; then its own limit; then the limits of the tests that it needs."""
         work, limit, needs = run.tests[test]
-        return work, limit, tuple((need, self.definition(run, need)) for need in needs)
+        of_needs = [(need, self.definition(run, need)) for need in needs]
+        return (work, [(need, each[0]) for need, each in of_needs]), limit, [each[1:] for _, each in of_needs]
 
     def is_good(self, attempt, run):
         """Whether an attempt is of the test as a run has it, and ended well on good inputs."""
@@ -107,8 +109,9 @@ class Model:
         blamed = attempt and not good and attempt.fate not in ("ecc", "preempted")
         self.require(verdict != "failed" or blamed, "verdicts", f"{test} failed on {attempt}")
         failures = [r for r in self.rows if (r.run.site, r.run.date, r.test) == (run.site, run.date, test)]
-        failures = [r for r in failures if r.verdict == "failed" and r.definition == row.definition]
+        failures = [r for r in failures if r.verdict == "failed" and r.definition[:2] == row.definition[:2]]
         known = [r for r in failures if r.run is not run and r.run.series == "night" and r.at < run.began]
+        known = [r for r in known if r.definition == row.definition]
         self.require(not flaky or failures, "verdicts", f"{test} is flaky with no failure")
         self.require(
             flaky or verdict != "passed" or not known, "verdicts", f"{test} failed before, and is not flaky"

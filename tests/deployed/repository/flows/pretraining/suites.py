@@ -1,6 +1,6 @@
 """Suites whose workloads the tests steer: see train.sh."""
 
-from seatrial import LogPattern, Test, Threshold, suite
+from seatrial import LogPattern, NoRegression, Test, Threshold, suite
 
 
 def training(model, **fields):
@@ -39,3 +39,10 @@ def sharing(family):
 
 
 gpt, qwen, t5 = map(sharing, ["gpt", "qwen", "t5"])
+
+
+@suite(team="pretraining")
+def gated():
+    yield training(
+        "timed", run='echo "completed step: 1, loss: $LOSS"', checks=[NoRegression("loss", better="lower")]
+    )
