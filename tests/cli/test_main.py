@@ -17,7 +17,7 @@ def test_help_imports_neither_prefect_nor_a_cloud_sdk(tmp_path):
     ("arguments", "message"),
     [
         (["rn"], "rn"),
-        (["run"], "SUITE"),
+        (["run"], "name one suite"),
         (["run", "a", "--jsno"], "--jsno"),
         (["run", "a", "-p", "steps"], "write -p NAME=VALUE"),
         (["run", "a", "-p", "n=1", "-p", "n=2"], "given twice"),

@@ -14,7 +14,7 @@ def test_a_number_that_is_not_finite_is_a_string():
     assert (
         " ".join(test)
         == "id verdict cause blame headline attempts flaky metrics checks warnings output quarantine "
-        "trial started_by commit dirty reused kept_until enter"
+        "trial started_by commit dirty reused kept_until enter label against"
     )
     assert test["metrics"] == {"loss": "NaN", "speed": 2}
     assert test["checks"] == [

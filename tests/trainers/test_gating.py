@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from seatrial.plan.revisions import pack_commit
 
 from seatrial import bisect
 from seatrial.demo import train
@@ -13,7 +14,6 @@ from seatrial.flows.discover import find_suites
 from seatrial.flows.suite import launch
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions
-from seatrial.plan.revisions import pack_commit
 from seatrial.site.block import load_site
 from tests.cli.helpers import write_suite
 from tests.cli.test_gating import commit
