@@ -23,6 +23,12 @@ class Model:
             rows, key=lambda r: (r.key[0], r.verdict not in ("skipped", "cancelled"), r.at), default=None
         )
 
+    def is_revised(self, row):
+        return any(
+            (r.run, r.test, r.key[0]) == (row.run, row.test, row.key[0]) and r.key > row.key
+            for r in self.rows
+        )
+
     def last(self, run, test):
         return next((a for a in reversed(self.attempts) if (a.run, a.test) == (run.id, test)), None)
 
@@ -111,7 +117,7 @@ class Model:
         failures = [r for r in self.rows if (r.run.site, r.run.date, r.test) == (run.site, run.date, test)]
         failures = [r for r in failures if r.verdict == "failed" and r.definition[:2] == row.definition[:2]]
         known = [r for r in failures if r.run is not run and r.run.series == "night" and r.at < run.began]
-        known = [r for r in known if r.definition == row.definition]
+        known = [r for r in known if r.definition == row.definition and not self.is_revised(r)]
         self.require(not flaky or failures, "verdicts", f"{test} is flaky with no failure")
         self.require(
             flaky or verdict != "passed" or not known, "verdicts", f"{test} failed before, and is not flaky"

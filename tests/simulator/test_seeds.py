@@ -17,8 +17,16 @@ def test_a_hundred_seeds_keep_the_promises():
     assert not "\n".join(map(str, failures(range(1, 101))))
 
 
-def test_two_runs_that_take_a_dead_runs_lock_keep_to_the_capacity():
-    assert not list(failures([701]))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(701, id="two runs take a dead run's lock"),
+        pytest.param(2242, id="steps need an output that was pruned"),
+        pytest.param(2592, id="storage fails as a log is left"),
+    ],
+)
+def test_a_seed_that_found_a_fault(seed):
+    assert not list(failures([seed]))
 
 
 def sites(patch):

@@ -137,7 +137,7 @@ async def _output_of(run: Run, test: Test, needed: str, even_if_pruned: bool = F
             f"test {test.id!r}: it needs {needed!r}, which has not passed in this run; run that first"
         )
     if entry.is_pruned and not even_if_pruned:
-        raise BadInput(f"test {test.id!r}: the janitor has removed the output of {needed!r}; start a new run")
+        raise InfraError(f"the janitor has removed the output of {needed!r}; start a new run", "config")
     return entry.workload.output
 
 

@@ -133,6 +133,7 @@ async def _follow(
     except BaseException:
         # Not awaited, so that the delete is not held up. The next follower and the interpreter wait for it.
         leave_open()
+        following.enter_context(suppress(OSError))  # the next follower replays what is lost
         following.callback(logs.flush)
         asyncio.get_running_loop().run_in_executor(None, following.pop_all().close)
         raise
