@@ -267,6 +267,8 @@ def test_an_excerpt_shows_the_step_that_went_wrong():
     assert (around_step(log, 98).splitlines()[-1], around_step(log, 990)) == (log[-1], "")
 
 
-@pytest.mark.parametrize(("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13), ("infra_blind", 6)]
+)
 def test_the_infrastructure_s_own_faults(name, least):
     assert score(Path(__file__).with_name(f"{name}.jsonl"))["infra"] >= least
