@@ -86,6 +86,25 @@ def test_the_hook_hides_no_other_and_leaves_nothing(tmp_path):
     assert (output, list(temporary.iterdir())) == (f"mine\n{tmp_path}/sitecustomize.py {tmp_path}\n", [])
 
 
+@pytest.mark.parametrize(
+    ("value", "folder"),
+    [
+        ("${PYTHONPATH:-src}", "src"),
+        ("${PYTHONPATH:-}:/opt", "."),
+        ("/opt:${PYTHONPATH-}", "."),
+        ("src${PYTHONPATH:+:$PYTHONPATH}", "src"),
+    ],
+)
+def test_a_script_that_finds_no_pythonpath_imports_what_it_would(tmp_path, value, folder):
+    for each in ("src", "bin"):
+        (tmp_path / each).mkdir()
+    for each in ("src", "."):
+        (tmp_path / each / "model.py").write_text(f"print({each!r})")
+    (tmp_path / "bin/train.py").write_text("import model")
+    script = f"cd {tmp_path}; export PYTHONPATH={value}; python bin/train.py"
+    assert bash(script)[:2] == (0, f"{folder}\n")
+
+
 def test_a_segfault_has_a_stack():
     status, output, _ = bash("ulimit -c 0; python -c 'import ctypes; ctypes.string_at(0)'")
     assert (status, "in string_at" in output) == (139, True)

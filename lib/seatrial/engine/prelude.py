@@ -23,6 +23,12 @@ _FAILED = re.compile(r"(\d{1,9}) (\d{1,9}) (\d{1,9}) (.*)")
 _STACK = re.compile(r"(\d{1,9}) (\d{1,9}) (?:(\d{1,9})|\S*) (.*)")
 # A Python that is started so does not load the hook. Others might, and be taken for the one that trains.
 _WITHOUT_HOOK = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\bpython[\d.]* +-\w*[IES]\b")
+# A default for the variable is taken only while that is empty, so such a script gets no hook.
+_HAS_DEFAULT = re.compile(r"\$\{PYTHONPATH:?[-=][^}]")
+# Joined to an empty variable, a colon puts the current folder on the path.
+_JOINS = re.compile(
+    r"\$(PYTHONPATH|\{PYTHONPATH(:?-)?\})\"?:|(?<!:\+):\"?\$(PYTHONPATH\b|\{PYTHONPATH(:?-)?\})"
+)
 
 # Stderr is moved to 9, so that `set -x` traces none of this. ERR knows the line; EXIT also sees an `exit`.
 _PRINT = (
@@ -37,8 +43,7 @@ _ON_EXIT = f"{{ (($? == 0)) || {_PRINT.format(line=0)} || :; {_REMOVE_HOOK}; }} 
 # A backend that sets _SEATRIAL_FOLDER removes it, and so the hook of a script that was killed.
 _ADD_HOOK = (
     '_seatrial_hook=$(mktemp -d "${_SEATRIAL_FOLDER:-${TMPDIR:-/tmp}}/seatrial-XXXXXX") && '
-    'printf %s "$SEATRIAL_HOOK" >"$_seatrial_hook/sitecustomize.py" && '
-    'export PYTHONPATH="$_seatrial_hook${PYTHONPATH:+:$PYTHONPATH}"'
+    'printf %s "$SEATRIAL_HOOK" >"$_seatrial_hook/sitecustomize.py"'
 )
 # Only a host whose hook knows where the log is lists packages.
 _NAME_LOG = (
@@ -66,11 +71,13 @@ def with_prelude(workload: Workload) -> Workload:
     pythons = "python3 python" if re.search(r"\bpython3\s", test.run) else "python python3"
     traps = f"trap {shlex.quote(_ON_ERROR)} ERR; trap {shlex.quote(_ON_EXIT)} EXIT"
     find = f'set -- $(type -P {pythons}); timeout -s KILL 10 "$1" -c {shlex.quote(_FIND_ELSEWHERE)}'
-    hook = _ADD_HOOK if _WITHOUT_HOOK.search(test.run) else f"{_ADD_HOOK} && {_NAME_LOG}"
+    rest = ":${PYTHONPATH:-}" if _JOINS.search(test.run) else "${PYTHONPATH:+:$PYTHONPATH}"
+    hook = f'{_ADD_HOOK} && export PYTHONPATH="$_seatrial_hook{rest}"'
+    hook += "" if _WITHOUT_HOOK.search(test.run) else f" && {_NAME_LOG}"
     steps = [
         workload.workdir and f"[[ $SEATRIAL_HOST_INDEX != 0 ]] || ({find}) 9>&2 </dev/null >/dev/null 2>&1",
         test.setup and r"printf '\036seatrial run \n' >&2",
-        f"{{ {hook}; }} 2>/dev/null",
+        not _HAS_DEFAULT.search(test.run) and f"{{ {hook}; }} 2>/dev/null",
     ]
 
     def prefixed(script: str, variables: str) -> str:
@@ -79,7 +86,7 @@ def with_prelude(workload: Workload) -> Workload:
         return f'{inherit}eval "{variables}"; {script}'
 
     variables = {
-        "SEATRIAL_PRELUDE": "; ".join(f"{step} || :" for step in steps if step),
+        "SEATRIAL_PRELUDE": "; ".join(f"{step} || :" for step in steps if step) or ":",
         "SEATRIAL_HOOK": HOOK,
         "SEATRIAL_STACKS": DUMP,  # for a backend that ends a script at a timeout itself
     }
