@@ -6,6 +6,7 @@ from tests.simulator.ledger import Row
 
 GRACE = dt.timedelta(minutes=2)  # the janitor's, for a run that has crashed
 LAPSE = dt.timedelta(minutes=3)  # for which a process that died in a pod may pass for alive
+RETENTION = dt.timedelta(1)  # of outputs
 
 
 class Model:
@@ -92,6 +93,8 @@ class Model:
         row, before = self.standing(run, new.test), self.last(run, new.test)
         is_same = before and (before.work, before.inputs) == (new.work, new.inputs)
         had_passed = row and row.verdict == "passed" and before and row.key[0] == before.number
+        if had_passed and row.definition != self.definition(run, new.test):
+            had_passed = new.began - before.began < RETENTION  # a new limit needs the output
         self.require(not (had_passed and is_same), "reruns", f"{new.name} runs after a pass")
         self.require(
             new.test in run.may_run, "reruns", f"{new.name} runs, though it was not red or not selected"

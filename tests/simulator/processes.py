@@ -69,6 +69,7 @@ class Process:
     calls_left: int = 0  # before the fault
     fault: object = None  # "kill before", "kill after", "lost reply", or a function to call
     lost_a_reply: bool = False
+    stopped_early: bool = False
 
     def die(self):
         self.is_dead = True

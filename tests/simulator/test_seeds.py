@@ -23,6 +23,7 @@ def test_a_hundred_seeds_keep_the_promises():
         pytest.param(701, id="two runs take a dead run's lock"),
         pytest.param(2242, id="steps need an output that was pruned"),
         pytest.param(2592, id="storage fails as a log is left"),
+        pytest.param(3082, id="Prefect cannot say whether it is a Retry"),
     ],
 )
 def test_a_seed_that_found_a_fault(seed):

@@ -72,7 +72,7 @@ class World:
             lease.unlink()
         shared = {"output": "/output", "history": seatrial.SqliteHistory(path=str(history)), "retries": 1}
         shared |= {"targets": {"local": seatrial.Local(capacity=CAPACITY)}, "janitor_grace": model.GRACE / 2}
-        shared |= {"output_retention": dt.timedelta(1)}
+        shared |= {"output_retention": model.RETENTION}
         self.sites = {name: Site(name=name, production=name == "prod", **shared) for name in ("prod", "dev")}
         draw, self.tests = random.Random(seed), {}
         for id in "abc"[: draw.randint(2, 3)]:
@@ -237,6 +237,7 @@ class World:
         if process.stopped_by or not run.flow_run.states:
             return None
         process.stopped_by = kind if run.deployed else "cancel"
+        process.stopped_early = run.id not in lifecycle.runs  # what it has not taken over is the janitor's
         if process.stopped_by == "delete":
             del self.prefect.runs[run.id]
             return self.prefect.announce(run.flow_run)
@@ -256,6 +257,7 @@ class World:
         if run.deployed and not (run.flow_run.states and run.flow_run.state.is_final()):
             self.prefect.set_state(run.flow_run, Cancelled() if process.stopped_by == "cancel" else Crashed())
         is_clean = not (was_killed or process.lost_a_reply or process.stopped_by == "evict")
+        is_clean &= not process.stopped_early
         self.model.exited(run, is_green, is_clean)
 
     async def _deployed(self, run):

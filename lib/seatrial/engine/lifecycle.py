@@ -195,7 +195,7 @@ async def _take_over_others(run: Run) -> None:
 
 async def _resume(run: Run) -> int:
     """Take over from an earlier process. Return how often the run has restarted since a person started it."""
-    count = 0
+    count: int | None = None
 
     async def read_states() -> None:
         nonlocal count
@@ -209,8 +209,10 @@ async def _resume(run: Run) -> int:
                     run.cancel_test(subflow.name)
 
     await run.warnings.warn_on_error(run.labels.suite, "find out why the run began again", read_states())
+    if count is None:
+        await _end_round(run)  # it may be a Retry, after which an edited test must not keep its pass
     await _close_subflows(run)
-    return count
+    return count or 0
 
 
 async def _close(run: Run, stopped_by: BaseException | None = None) -> None:
