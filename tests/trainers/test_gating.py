@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from seatrial.plan.revisions import pack_commit
 
 from seatrial import bisect
 from seatrial.demo import train
@@ -14,6 +13,7 @@ from seatrial.flows.discover import find_suites
 from seatrial.flows.suite import launch
 from seatrial.plan.build import prepare
 from seatrial.plan.definition import RunOptions
+from seatrial.plan.workdir import pack_commit
 from seatrial.site.block import load_site
 from tests.cli.helpers import write_suite
 from tests.cli.test_gating import commit

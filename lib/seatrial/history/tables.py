@@ -87,7 +87,7 @@ def rows_of(result: Result, retried: bool) -> dict[str, list[TableRow]]:
 
 
 def _fitted(result: Result) -> tuple[Result, str]:
-    """Return a result that fits in one row, and its JSON. Its result.json keeps whatever is left out."""
+    """Return a result that fits in one row, and its JSON. Its result file keeps whatever is left out."""
     checked = {check.metric for check in result.checks}
     measurements = tuple(each for each in result.measurements if each.metric in checked)
     cuts: dict[str, dict[str, Any]] = {
@@ -97,7 +97,7 @@ def _fitted(result: Result) -> tuple[Result, str]:
         "text summaries and metrics": {"texts": {}, "measurements": ()},
     }
     for what, cut in cuts.items():
-        warning = f"the history leaves out its {what}, which are too large for BigQuery; see result.json"
+        warning = f"the history leaves out its {what}, which are too large for BigQuery; see its result file"
         fitted = result.model_copy(update=cut | {"warnings": (*result.warnings, warning)}) if cut else result
         if len(json.dumps(whole := fitted.model_dump_json())) <= MAX_RESULT_BYTES:
             return fitted, whole

@@ -68,7 +68,7 @@ def _test(result: Result) -> dict[str, Any]:
 
 
 def number(value: float | None) -> float | str | None:
-    """Return a value for JSON, which has no NaN or infinity: those are strings, as in result.json."""
+    """Return a value for JSON, which has no NaN or infinity: those are strings, as in a result file."""
     return value if value is None or math.isfinite(value) else json.dumps(value)
 
 
