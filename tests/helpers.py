@@ -38,3 +38,13 @@ def backend_for(site, target, new_google):
 
 def result_file(output):
     return Path(f"{output.removesuffix('/')}.result.json")
+
+
+def pretend_to_pull_images(monkeypatch):
+    """Have `Local` stand in for a target that runs a test in its image, with no registry."""
+
+    async def pinned(_, test):
+        return test.image
+
+    monkeypatch.setattr("seatrial.Local.pulls_images", True)
+    monkeypatch.setattr("seatrial.engine.images.Images.pinned", pinned)

@@ -13,7 +13,7 @@ from seatrial.spec.errors import BadInput
 from seatrial.spec.result import CheckResult, Measurement
 from tests.cli.helpers import finish, start, strict_json, write_suite
 from tests.engine.running import night_of, suite_of
-from tests.helpers import workload_of
+from tests.helpers import pretend_to_pull_images, workload_of
 from tests.report.helpers import result_of
 from tests.report.pages import nights
 
@@ -34,6 +34,18 @@ def call(folder, url, *arguments, status):
     ended = finish(start(folder, *arguments, PREFECT_API_URL=url))
     assert ended["status"] == status, ended
     return ended
+
+
+def test_an_installed_copy_leaves_a_comparison_undecided(tmp_path, prefect_url):
+    for folder in ("tree/src/pkg", "installed/pkg"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "__init__.py").touch()
+    commit(tmp_path / "tree", "base")
+    env = {"PYTHONPATH": str(tmp_path / "installed")}
+    write_suite(tmp_path, f"""yield Test(name="a", run="python3 -c 'import pkg'", env={env})""")
+    flags = ["--workdir", "tree", "--against", "HEAD", "--json"]
+    [test] = strict_json(call(tmp_path, prefect_url, "run", "sample", *flags, status=1)["out"])["tests"]
+    assert test["against"]["verdict"] == "undecided" and "the package pkg" in test["headline"]
 
 
 def test_a_change_is_judged_against_its_base(tmp_path, prefect_url):
@@ -75,7 +87,10 @@ def test_a_change_is_judged_against_its_base(tmp_path, prefect_url):
 @pytest.mark.parametrize(
     ("old_image", "verdict", "against"), [(100, "failed", "worse"), (110, "passed", "same")]
 )
-async def test_a_slow_night_is_settled_against_the_last_good_image(prefect, old_image, verdict, against):
+async def test_a_slow_night_is_settled_against_the_last_good_image(
+    prefect, monkeypatch, old_image, verdict, against
+):
+    pretend_to_pull_images(monkeypatch)
     script = f"case $SEATRIAL_RUN_NAME in *base*) echo time {old_image};; *) echo time 110;; esac"
     test = Test(
         name="a",
@@ -83,7 +98,9 @@ async def test_a_slow_night_is_settled_against_the_last_good_image(prefect, old_
         image="new",
         **TIMED | {"checks": [NoRegression("time", better="lower", confirm=True)]},
     )
-    for night in nights("a", "." * 12 + " ", metrics=["time"], image="old", definition=test.fingerprint):
+    first = (await night_of(suite_of(test, name="other"))).results["a"]
+    same = first.model_dump(include={"definition", "target", "placement"})
+    for night in nights("a", "." * 12 + " ", metrics=["time"], image="old", **same):
         SITE.open_history().record(night)
     result = (await night_of(suite_of(test))).results["a"]
     assert (result.verdict, result.against.verdict, result.trial, result.doubts) == (

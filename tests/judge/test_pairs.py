@@ -14,7 +14,8 @@ from tests.report.helpers import result_of
 
 def compared(changes, bases, better):
     for count in range(MIN_PAIRS, 9):
-        verdict = loss_of(list(zip(changes[:count], bases[:count], strict=True)), better).verdict(0.05)
+        loss = loss_of(list(zip(changes[:count], bases[:count], strict=True)), better, 0.05)
+        verdict = loss.verdict(0.05) if loss else "undecided"
         if verdict != "undecided":
             break
     return verdict, count
@@ -55,7 +56,10 @@ def run_with(*values, unit=None):
         (run_with(100, 120), run_with(100, 100), "worse", "time{n=1}"),
         (run_with(105), run_with(100), "undecided", "undecided at a tolerance of 5%"),
         (run_with(-80), run_with(-100), "worse", "25% worse"),
-        (run_with(0), run_with(100), "undecided", "is 0 on one side"),
+        (run_with(0), run_with(100), "undecided", "is 0"),
+        (run_with(0), run_with(0), "undecided", "is 0"),
+        (run_with(10), run_with(100), "undecided", "broken measurement"),
+        (run_with(1000), run_with(100), "worse", "900% worse"),
         (run_with(100), run_with(100, 100), "undecided", "time{n=1} is not in every run"),
         (run_with(5, unit="s"), run_with(990, unit="ms"), "undecided", "changes its unit"),
     ],
@@ -63,3 +67,10 @@ def run_with(*values, unit=None):
 def test_a_check_over_pairs(change, base, verdict, words):
     found, result = judge(NoRegression("time", better="lower"), [(change, base)] * 3)
     assert (found, result.passed) == (verdict, verdict in ("same", "better")) and words in result.message
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.01, 0.02])
+@pytest.mark.parametrize(("value", "verdict"), [(100, "same"), (104, "worse")])
+def test_a_tight_tolerance_is_decided_on_steady_values(tolerance, value, verdict):
+    check = NoRegression("time", better="lower", tolerance=tolerance)
+    assert judge(check, [(run_with(value), run_with(100))] * MIN_PAIRS)[0] == verdict

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from seatrial import LogPattern, NoRegression, Test
+from tests.helpers import pretend_to_pull_images
 from tests.simulator import world as worlds
 from tests.simulator.model import Model
 
@@ -33,7 +34,7 @@ class World(worlds.World):
         self.model, self.tests = Ledger(self.model.capacity), {"a": ("0", 0, ())}
         await self.start("prod", True, [], 0, fault)
         [run] = self.model.runs.values()
-        run.options |= {"against": "image:old", "label": "rc1"}
+        run.options |= {"against": "gcr.io/p/image:old", "label": "rc1"}
         for _ in range(2):
             await asyncio.sleep(60)
             await self.retry(0, None)
@@ -44,8 +45,9 @@ class World(worlds.World):
 @pytest.mark.parametrize("fault", ["kill before", "kill after", "lost reply", "evict", "cancel"])
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 def test_no_finished_run_is_repeated_or_left_or_counted_as_a_night(tmp_path, monkeypatch, fault, stride):
-    test = Test(name="a", run="train", image="image:new", env={"WORK": "0"}, **TIMED)
+    test = Test(name="a", run="train", image="gcr.io/p/image:new", env={"WORK": "0"}, **TIMED)
     monkeypatch.setattr(worlds, "build_test", lambda *_: test)
+    pretend_to_pull_images(monkeypatch)
     with worlds.installed(tmp_path):
         for number in range(1, 130, stride):
             world = World(0, tmp_path)

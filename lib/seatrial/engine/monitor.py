@@ -154,8 +154,8 @@ async def _follow(
     if stopped:
         leave_open()
     ended = {"logs": logs.urls, "log_trouble": trouble, "scripts": logs.reports.scripts}
-    stacks = {"stacks": tuple(group(logs.reports.stacks.values()))}
-    return timeouts.outcome().model_copy(update=ended | stopped | stacks)
+    found = {"stacks": tuple(group(logs.reports.stacks.values())), "elsewhere": logs.reports.elsewhere}
+    return timeouts.outcome().model_copy(update=ended | stopped | found)
 
 
 async def _with_storage_retries(call: Callable[[], T], backoff: Backoff = STORAGE_OUTAGE) -> T:

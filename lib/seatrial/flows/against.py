@@ -1,12 +1,16 @@
 """Judge a test against its base, run beside it: for `against`, and to confirm a slow night."""
 
 import asyncio
+import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
 from seatrial.engine.lifecycle import add_tests
+from seatrial.engine.prelude import Reports
 from seatrial.engine.results import in_slow_thread
 from seatrial.engine.run import Run
 from seatrial.flows.test import run_test
@@ -14,11 +18,17 @@ from seatrial.history.nights import ran_to_the_end
 from seatrial.judge import pairs
 from seatrial.judge.regression import NoRegression
 from seatrial.orchestration.signals import uninterrupted
+from seatrial.records import packages
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Against, CheckResult, Result
 from seatrial.spec.test import Test
 from seatrial.spec.text import one_line
+from seatrial.spec.workload import Workdir
+
+_NO_VERDICT = ("error", "cancelled")
+# A run of the old image has tonight's of these, so it cannot tell a change in them from a slow machine.
+_BESIDE_THE_IMAGE = ("definition", "commit", "inputs", "target", "placement")
 
 
 class Comparisons:
@@ -36,6 +46,9 @@ class Comparisons:
 
     async def _against(self, test: Test, result: Result) -> Result:
         image = self._run.labels.bases[test.id]
+        if result.passed and (hidden := await self._hidden_packages(test)):
+            failed = _failed(result, Reports(elsewhere=hidden).warnings[0])
+            return failed.model_copy(update={"against": Against(verdict="undecided")})
         if result.passed and (checks := pairs.paired_checks(test)):
             return await self._in_pairs(test, result, checks, image, first=result)
         if result.verdict != "failed":
@@ -50,36 +63,61 @@ class Comparisons:
         changes = {"against": against, "headline": one_line(f"{one_line(result.headline, 300)}; {words}")}
         return result.model_copy(update=changes | {"extra_seconds": _seconds([base])})
 
+    async def _hidden_packages(self, test: Test) -> dict[str, str]:
+        """Return the workdir's packages in whose place an installed copy may have run, and where that is."""
+        entry, workdir = await self._run.record.entry(test.id), self._run.labels.workdir
+        elsewhere = entry.outcome.elsewhere if entry and entry.outcome else {}
+        return {
+            name: folder
+            for name, folder in elsewhere.items()
+            if workdir is None or not await in_slow_thread(_runs_from_the_top, test, workdir, name)
+        }
+
     async def _confirm(self, test: Test, result: Result) -> Result:
         """Settle a night that is only slow, if the last good one had another image and nothing else."""
         doubted = [each for each in result.checks if each.suspect or not each.passed]
-        checks = [check for check in pairs.paired_checks(test) if check.confirm and _among(check, doubted)]
-        only_slow = ran_to_the_end(result) and all(each.regressed or each.passed for each in doubted)
+        paired = pairs.paired_checks(test)
+        # A result names only its metric, so all the checks on one are settled together.
+        metrics = {check.metric for check in paired if check.confirm and _among(check, doubted)}
+        checks = [check for check in paired if check.metric in metrics]
+        only_slow = ran_to_the_end(result) and all(_is_slow(each) or each.passed for each in doubted)
         if not (checks and only_slow):
             return result
+        if not self._run.site.targets[test.target].pulls_images:
+            return _unconfirmed(result, "its target ignores images")
         nights = await in_slow_thread(self._run.baselines.past, test)
         good = next(
             (
                 night
                 for night in reversed(nights)
-                if night.passed and not any(c.suspect or c.regressed for c in night.checks)
+                # Not a confirmed one, or small losses would each be held against the one before.
+                if night.passed
+                and not night.against
+                and not any(c.suspect or c.regressed for c in night.checks)
             ),
             None,
         )
         if not (
             good and good.image and result.image and image_digest(good.image) != image_digest(result.image)
         ):
-            why = "it is not confirmed, since the last good night had no other image"
-            return result.model_copy(update={"warnings": (*result.warnings, why)})
+            return _unconfirmed(result, "the last good night had no other image")
         for workload in self._run.workloads.live_of(test):  # it was held in case it failed
             await self._run.workloads.delete(workload)
         settled = await self._in_pairs(test, result, checks, good.image)
-        if settled.passed and (good.definition, good.commit) != (result.definition, result.commit):
-            # The image is not the cause, which leaves the suite's own change as well as the machine.
+        if settled.passed and not await self._leaves_only_the_machine(test, good, result):
             return result.model_copy(
                 update={"against": settled.against, "extra_seconds": settled.extra_seconds}
             )
         return settled
+
+    async def _leaves_only_the_machine(self, test: Test, good: Result, result: Result) -> bool:
+        """Say whether tonight's run of the old image repeats the good night in all that is recorded."""
+        has_changed = any(getattr(good, name) != getattr(result, name) for name in _BESIDE_THE_IMAGE)
+        if has_changed or good.dirty or result.dirty:
+            return False
+        base = await self._base(test, test, good.image, 1)  # it has ended, and does not run again
+        load = partial(in_slow_thread, packages.load, self._run.site.output_root)
+        return await load(good) == await load(base)
 
     async def _in_pairs(
         self,
@@ -99,7 +137,7 @@ class Comparisons:
                 extra.append(change := await self._extra(test, _copy(test, f"change-{number}")))
             extra.append(base := base or await self._base(test, test, image, number))
             for side, each in (("change", change), ("base", base)):
-                if each.verdict in ("error", "cancelled"):  # what has ended is on record
+                if each.verdict in _NO_VERDICT:  # what has ended is on record
                     raise InfraError(
                         f"a run of its {side} has no verdict: {each.headline}; Retry goes on from there"
                     )
@@ -126,11 +164,15 @@ class Comparisons:
         )
 
     async def _base(self, of: Test, test: Test, image: str | None, number: int) -> Result:
-        """Run a test's base, on the outputs of the bases of the tests that it needs."""
+        """Run a test's base, on the outputs of the bases of the tests that it needs.
+
+        If one of those has no verdict, its result is returned, since a skip would be held against the test.
+        """
         bases = self._run.labels.bases
         needed = [id for id in test.needs if id in bases]
         for id in needed:
-            await self._base(of, self._run.tests[id], bases[id], 1)
+            if (need := await self._base(of, self._run.tests[id], bases[id], 1)).verdict in _NO_VERDICT:
+                return need
         copy = _copy(test, f"base-{number}").model_copy(
             update={"image": image, "needs": test.tagged("base-1", needed).needs}
         )
@@ -160,6 +202,26 @@ def _copy(test: Test, tag: str) -> Test:
     comparing = [check for check in test.metric_checks if check.other_test]
     checks = tuple(check for check in test.checks if check not in comparing)
     return test.model_copy(update={"checks": checks}).tagged(tag, ())
+
+
+def _runs_from_the_top(test: Test, workdir: Workdir, package: str) -> bool:
+    """Say whether `python -m` finds a package in the current folder, ahead of any installed copy. This blocks."""
+    as_module = rf"\bpython[\d.]*( +-[uBO]+)* +-m +({re.escape(package)}|pytest|unittest)\b"
+    if re.search(as_module, test.run) and not re.search(r"\b(cd|pushd)\s", test.run):
+        with suppress(OSError, tarfile.TarError), tarfile.open(workdir.archive) as archive:
+            return f"{package}/__init__.py" in archive.getnames()
+    return False
+
+
+def _is_slow(result: CheckResult) -> bool:
+    """Say whether a check found a loss, and not a gain so large that the measurement must be broken."""
+    if not result.regressed or result.value is None or result.baseline is None:
+        return False
+    return result.value < result.baseline if "at least" in result.limits else result.value > result.baseline
+
+
+def _unconfirmed(result: Result, why: str) -> Result:
+    return result.model_copy(update={"warnings": (*result.warnings, f"it is not confirmed, since {why}")})
 
 
 def _among(check: NoRegression, results: Sequence[CheckResult]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from seatrial.judge.regression import NoRegression
+from seatrial.judge.regression import TOO_GOOD, NoRegression
 from seatrial.spec.checks import result_for
 from seatrial.spec.result import CheckResult, Measurement, Result
 from seatrial.spec.test import Test
@@ -42,16 +42,20 @@ class Loss:
         return f"{abs(self.estimate):.0%} {word} ({round(100 * low)} to {round(100 * high)}%)"
 
 
-def loss_of(pairs: Sequence[tuple[float, float]], better: str) -> Loss | None:
-    """Return the loss over pairs of a change's value and its base's, unless one is no share of the other."""
-    if not all(math.isfinite(new - old) and (new == old or new * old > 0) for new, old in pairs):
+def loss_of(pairs: Sequence[tuple[float, float]], better: str, tolerance: float) -> Loss | None:
+    """Return the loss over pairs of a change's value and its base's, unless a measurement may be broken."""
+    if not all(math.isfinite(new - old) and new * old > 0 for new, old in pairs):
         return None
-    logs = sorted(0 if new == old else math.log(new / old if old > 0 else old / new) for new, old in pairs)
+    ratios = [new / old if old > 0 else old / new for new, old in pairs]
+    if min(ratios) <= 1 / TOO_GOOD if better == "lower" else max(ratios) >= TOO_GOOD:
+        return None
+    logs = sorted(map(math.log, ratios))
     cut = len(logs) // TRIMMED
     kept = logs[cut : len(logs) - cut]
     capped = [kept[0]] * cut + kept + [kept[-1]] * cut
     freedom = len(kept) - 1 + USUAL_PAIRS
-    squares = sum((each - fmean(capped)) ** 2 for each in capped) + USUAL_PAIRS * USUAL_NOISE**2
+    usual = min(USUAL_NOISE, tolerance / 2)  # with more, not even equal values would fit a tight tolerance
+    squares = sum((each - fmean(capped)) ** 2 for each in capped) + USUAL_PAIRS * usual**2
     margin = _T[min(freedom, len(_T)) - 1] * math.sqrt(squares / freedom / len(kept))
     sign = 1 if better == "lower" else -1
     return Loss(*(sign * math.expm1(fmean(kept) + sign * side * margin) for side in (0, -1, 1)))
@@ -79,12 +83,15 @@ def judge(check: NoRegression, pairs: Sequence[tuple[Result, Result]]) -> tuple[
             found.append(
                 ("undecided", math.inf, "is not in every run of both sides, or changes its unit", series)
             )
-        elif loss := loss_of([(new[key].value, old[key].value) for new, old in sides], check.better):
+        elif loss := loss_of(
+            [(new[key].value, old[key].value) for new, old in sides], check.better, check.tolerance
+        ):
             found.append(
                 (loss.verdict(check.tolerance), loss.estimate, f"is {loss}, over {len(pairs)} pairs", series)
             )
         else:
-            found.append(("undecided", math.inf, "is 0 on one side, or changes its sign", series))
+            why = f"is 0, changes its sign or is {TOO_GOOD} times better, like a broken measurement"
+            found.append(("undecided", math.inf, why, series))
     verdict, _, words, series = min(found, key=lambda each: (WORST_FIRST.index(each[0]), -each[1]))
     words += f"; undecided at a tolerance of {check.tolerance:.0%}" * (verdict == "undecided")
     regressed = series.label if verdict == "worse" else None

@@ -240,6 +240,13 @@ def _against(plan: Plan, base: str, problems: list[str]) -> Plan:
         if options.workdir or other is not test
     }
     problems += [each for test in tests if test.id in bases for each in validation.in_test(test, plan.site)]
+    problems += [
+        f"test {test.id!r}: target {test.target!r} ignores images, so its base would be the same program; "
+        "compare with a git revision (--workdir), or leave the test out with only (-k)"
+        for test in tests
+        if test.id in bases and not options.workdir
+        if (target := plan.site.targets.get(test.target)) and not target.pulls_images
+    ]
     runs = [
         (test, 2 * options.pairs if paired_checks(test) else 2) for test in plan.tests if test.id in bases
     ]

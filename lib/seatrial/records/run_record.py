@@ -82,7 +82,8 @@ class Entry(BaseModel):
         """Whether a comparison with a base made the result, or needed it. To run it again would be to draw lots."""
         against = self.result and self.result.against
         return bool(
-            self.workload.extra_of or (against and (against.pairs > 1 or against.verdict == "undecided"))
+            self.workload.extra_of
+            or (against and (against.pairs > 1 or against.verdict in ("worse", "undecided")))
         )
 
     @property

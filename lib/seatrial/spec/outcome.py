@@ -65,6 +65,7 @@ class Outcome(BaseModel, frozen=True):
     in_start_up: bool = False  # whether its script had then printed nothing
     longest_silence: timedelta | None = None
     stacks: tuple[StackGroup, ...] = ()
+    elsewhere: dict[str, str] = {}  # where Python finds each package of the workdir, if not in the workdir
 
     @property
     def host_logs(self) -> dict[str, str]:
