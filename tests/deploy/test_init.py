@@ -7,6 +7,7 @@ from importlib.metadata import PathDistribution, version
 from pathlib import Path
 
 import pytest
+import yaml
 
 from seatrial import Site
 from seatrial.cli import main
@@ -63,6 +64,10 @@ def test_the_workflow_passes_actionlint_and_names_no_secret(init, tmp_path):
     workflow = folder / ".github/workflows/seatrial.yml"
     subprocess.run([program("actionlint"), "-shellcheck", program("shellcheck"), workflow], check=True)
     assert "secrets." not in workflow.read_text() and "on: pull_request\n" in workflow.read_text()
+
+
+def test_a_second_push_does_not_kill_a_run_that_holds_hardware():
+    assert yaml.safe_load(starter.WORKFLOW)["concurrency"]["cancel-in-progress"] is False
 
 
 def test_it_overwrites_nothing(init, tmp_path):

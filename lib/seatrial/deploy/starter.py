@@ -80,7 +80,8 @@ permissions:
   contents: read
 concurrency:
   group: seatrial-${{ github.ref }}
-  cancel-in-progress: true
+  # GitHub kills a cancelled step after 10 seconds, which is too soon for a run to release its hardware.
+  cancel-in-progress: false
 jobs:
   against-base:
     runs-on: ubuntu-latest
