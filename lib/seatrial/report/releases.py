@@ -74,12 +74,14 @@ def _change(site: Site, old: Result | None, new: Result | None) -> tuple[Movemen
         return "missing", new.headline if new else "it has no result"
     if not (old and nights.judged([old])):
         return "new" if new.passed else "worse", new.headline
-    if old.passed != new.passed:
-        return "better" if new.passed else "worse", new.headline
-    if not (nights.ran_to_the_end(old) and nights.ran_to_the_end(new)):
-        return "same", new.headline
+    if not nights.ran_to_the_end(old):  # so it has no values to compare with
+        return "better" if new.passed else "missing", new.headline
+    if not nights.ran_to_the_end(new) or (old.passed and not new.passed):
+        return "worse", new.headline
     found = list(_of_metrics(site, old, new))
     worst: Movement = min((change for change, _ in found), key=get_args(Movement).index, default="same")
+    if new.passed and not old.passed and worst not in ("worse", "missing"):
+        return "better", new.headline
     return worst, "; ".join(words for change, words in found if change == worst)
 
 
