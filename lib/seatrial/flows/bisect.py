@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from prefect import State, flow, get_run_logger
@@ -17,7 +18,18 @@ from seatrial.engine.lifecycle import add_tests, open_run, site_for, this_flow_r
 from seatrial.engine.run import Run
 from seatrial.flows.discover import find_suites
 from seatrial.flows.test import run_test
-from seatrial.plan.bisect import MAX_DAYS, MIN_SHIFT, Bisection, Mark, Question, ask, is_judged, is_shift
+from seatrial.plan.bisect import (
+    CLEAR_GAPS,
+    MAX_DAYS,
+    MIN_SHIFT,
+    Bisection,
+    Mark,
+    Question,
+    ask,
+    is_judged,
+    is_shift,
+    spread,
+)
 from seatrial.plan.build import Plan, make_plan, prepare
 from seatrial.plan.workdir import commit_subject, commits_between, pack_commit
 from seatrial.site.model import Site
@@ -178,21 +190,19 @@ async def bisect(
 
 async def _search(question: Question, points: list[str], steps: Steps, test: Test) -> State[Any]:
     search, wasted, results = Bisection(points), 0, dict[tuple[str, Mark], Result]()
-    again = f"To run the same steps again, delete {steps.store.folder}"
+    if question.metric and not question.levels:
+        ends: dict[str, list[Result]] = {points[-1]: [], points[0]: []}
+        if isinstance(levels := await _measure_levels(question, ends, steps), State):
+            return levels
+        question = question.model_copy(update={"levels": levels})
+        for name, runs in ends.items():
+            search.votes[name] = [question.mark(each) for each in runs]
+            results |= {(name, question.mark(each)): each for each in runs}
     while wasted < MAX_WASTED and (point := search.next_point()):
         votes = search.votes.setdefault(point, [])
         result = await steps.result(point, len(votes) + 1)
         if result.verdict == "cancelled":
             return Cancelled(message=f"Cancelled at {point[:12]}.")
-        if (new := question.value(result)) is not None and not question.levels:
-            if (old := question.value(first := await steps.result(points[0], 1))) is None:
-                return _end_not_judged(question, points[0], first)
-            if not is_shift(old, new):
-                return Failed(
-                    message=f"It does not reproduce: {question.metric} is {old:.6g} on {points[0][:12]} and "
-                    f"{new:.6g} on {point[:12]}, within {MIN_SHIFT:.0%} of each other. {again}"
-                )
-            question = question.model_copy(update={"levels": (old, new)})
         votes.append(mark := question.mark(result))
         results[point, mark] = result
         search.noisy |= {point} if question.is_noisy(result) else set()
@@ -207,9 +217,45 @@ async def _search(question: Question, points: list[str], steps: Steps, test: Tes
         cause = "in the commits, or name a metric" if steps.repository else "in the image"
         return Failed(
             message=f"It does not reproduce: {end[:12]} is {search.mark(end)} now "
-            f"({_describe(question, shown[end])}), so the cause may not be {cause}. {again}"
+            f"({_describe(question, shown[end])}), so the cause may not be {cause}. {_again(steps)}"
         )
     return await asyncio.to_thread(_conclusion, question, search, shown, test, steps.repository)
+
+
+async def _measure_levels(
+    question: Question, ends: dict[str, list[Result]], steps: Steps
+) -> tuple[float, float] | State[Any]:
+    """Return the medians of the two ends once they are clearly apart, or else the state to end in.
+
+    `ends` has the bad end first, and is filled with their runs. They take turns, so that a drift moves both.
+    """
+    bad, good = ends
+    values: dict[str, list[float]] = {bad: [], good: []}
+    for count, clear_gap in CLEAR_GAPS.items():
+        while len(values[end := min(values, key=lambda each: len(values[each]))]) < count:
+            ends[end].append(result := await steps.result(end, len(ends[end]) + 1))
+            if result.verdict == "cancelled":
+                return Cancelled(message=f"Cancelled at {end[:12]}.")
+            get_run_logger().info("%s is an end: %s", end[:12], _describe(question, result))
+            if (value := question.value(result)) is not None:
+                values[end].append(value)
+            elif len(ends[end]) > 2 * len(values[end]):  # most of its runs have no value
+                return _end_not_judged(question, end, result)
+        old, new, noise = median(values[good]), median(values[bad]), spread(*values.values())
+        if not is_shift(old, new):
+            why = f"within {MIN_SHIFT:.0%} of each other"
+            break
+        if abs(new - old) > clear_gap * noise:
+            return old, new
+        why = f"too close for {count} runs of each that vary by {noise:.2g}"
+    return Failed(
+        message=f"It does not reproduce: {question.metric} is {old:.6g} on {good[:12]} and "
+        f"{new:.6g} on {bad[:12]}, {why}. {_again(steps)}"
+    )
+
+
+def _again(steps: Steps) -> str:
+    return f"To run the same steps again, delete {steps.store.folder}"
 
 
 def _conclusion(

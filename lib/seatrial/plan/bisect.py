@@ -3,7 +3,7 @@
 import datetime as dt
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, median_high
 from typing import Literal
 
 from pydantic import BaseModel
@@ -19,6 +19,8 @@ MOST_RUNS = 3  # of one point
 MAX_DAYS = 366
 # Where the history shows no change, ends that are closer than this share are taken for noise.
 MIN_SHIFT = 0.02
+# For each number of runs of an end, how many times their spread the ends must be apart. Set by simulation.
+CLEAR_GAPS = {MOST_RUNS: 8.0, 5: 4.0, 7: 2.7}
 GIVE_ENDS = "give the days with good and bad"
 
 
@@ -114,6 +116,14 @@ def is_judged(result: Result) -> bool:
 
 def is_shift(old: float, new: float) -> bool:
     return abs(new - old) > MIN_SHIFT * abs(old)
+
+
+def spread(*ends: Sequence[float]) -> float:
+    """Return the usual distance of a run from the median of its end, which one odd run does not raise."""
+    # The nearest run of each end is the median itself, and says nothing of the noise.
+    return median_high(
+        distance for end in ends for distance in sorted(abs(value - median(end)) for value in end)[1:]
+    )
 
 
 def ask(results: Sequence[Result], metric: str | None, good: dt.date | None, bad: dt.date | None) -> Question:
