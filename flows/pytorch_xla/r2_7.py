@@ -65,6 +65,8 @@ LLAMA3_FLAGS = (
 )
 # Hugging Face's Trainer prints the mean loss after its last step. NaN and infinity do not match.
 TRAINER_ENDED = LogContains(r"train_loss += +\d")
+# Printed only after the last step. The program prints no loss, and exits 0 when its data loader fails.
+DIFFUSION_ENDED = LogContains(r"Average step time: \d")
 
 
 @suite(
@@ -159,7 +161,9 @@ def huggingface(diffusion_model: str) -> Iterator[Test]:
     for tpu in ("v6e-4", "v5p-8", "v4-8"):
         setup = "hf-pins diffusers pallas"
         run = DIFFUSION.format(model=shlex.quote(diffusion_model))
-        test = on_tpu("stable-diffusion-2-train-func", tpu, setup, run, hours=3, env=SPMD)
+        test = on_tpu(
+            "stable-diffusion-2-train-func", tpu, setup, run, hours=3, env=SPMD, checks=[DIFFUSION_ENDED]
+        )
         yield test if diffusion_model else lacking(test, A_PATH, "stable_diffusion_2")
 
 

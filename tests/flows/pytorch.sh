@@ -79,6 +79,7 @@ train() {
   echo "trained on host $SEATRIAL_HOST_INDEX of $SEATRIAL_HOST_COUNT"
   for word in 2 3 18; do printf '| Training Epoch=%s Step=0 Loss=0.1\nEpoch %s train end\n' $word $word; done
   echo "  train_loss               =     3.1"
+  [[ "$*" != diffusers/* ]] || echo "Average step time: 0.52"
   if [[ "$*" == llama/* ]]; then
     printf 'Totally decoded 1007 tokens in %s seconds\nprompt\n> text\n\n===\n\n' 99.0 "$(<"$programs/latency")"
     exit "$(<"$programs/status")"

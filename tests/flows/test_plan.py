@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import subprocess
 from contextlib import nullcontext
@@ -134,6 +135,14 @@ def test_each_training_must_reach_its_last_step_with_a_finite_loss(hosts, proble
     logs = [[line.format(*pair.split(":")) for pair in host.split()] for host in hosts]
     with pytest.raises(AssertionError, match=problem) if problem else nullcontext():
         maxtext.trains_to(4, 4)(SimpleNamespace(hosts=len(logs), log=logs.__getitem__))
+
+
+def test_a_diffusion_training_must_reach_its_last_step(plans):
+    tests = [test for test in plans[PYTORCH].tests if "stable-diffusion" in test.id]
+    assert [len(test.checks) for test in tests] == [1, 1, 1]
+    for test in tests:
+        assert re.search(test.checks[0].regex, "Average step time: 0.52")
+        assert not re.search(test.checks[0].regex, "dataloader exception happen, skip result")
 
 
 def test_dev_runs_the_same_tests_apart_from_production(plans):
