@@ -7,7 +7,7 @@ import pytest
 from prefect.flow_engine import run_flow_async
 from prefect.states import AwaitingRetry
 
-from seatrial import Site, Test, bisect
+from seatrial import Site, Test, bisect, clock
 from seatrial.engine.images import Images
 from seatrial.flows.bisect import _conclusion
 from seatrial.orchestration import restarts
@@ -32,6 +32,8 @@ def day(number):
 def sample(prefect, tmp_path, monkeypatch):
     """Writes a suite whose test `train` runs the script. Gives a function that lists the days it ran."""
     monkeypatch.chdir(tmp_path)
+    # The days are fixed, so the history is read back to them however long ago they are.
+    monkeypatch.setitem(bisect.fn.__globals__, "MAX_DAYS", (clock.today() - day(1)).days + 60)
     ledger = tmp_path / "ledger"
     ledger.touch()
 
