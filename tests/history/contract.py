@@ -93,6 +93,10 @@ class HistoryContract:
         first, second = result(0, verdict=early), result(5, verdict=late)
         assert kept(first, second, first) == [second]
 
+    def test_a_pass_that_is_written_late_does_not_hide_its_revision(self, kept):
+        revised = result(verdict="failed", revision=1)
+        assert kept(revised, result()) == [revised]
+
     def test_it_is_read_from_a_date_for_a_suite_oldest_first(self, kept):
         day = dt.timedelta(days=1)
         old, backfill = result(0, run_id="old", date=DAY - day), result(9, run_id="backfill")

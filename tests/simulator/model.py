@@ -13,6 +13,7 @@ class Model:
     def __init__(self, capacity):
         self.capacity, self.violations = capacity, []
         self.runs, self.attempts, self.rows = {}, [], []
+        self.repeats = {}  # when a run last said again that a test had no attempt, by the ids of both
 
     def require(self, holds, promise, what):
         if not holds:
@@ -62,7 +63,10 @@ class Model:
             elif test in run.may_run:
                 is_sure = self.has_begun(run) and is_over and test in run.must_pass
                 yield False, (run.date, run.began), (run.date, run.ended or now), is_sure
-            elif test not in run.tests:  # a later run may have done with its old name
+            if again := self.repeats.get((run.id, test)):
+                yield False, (run.date, run.began), (run.date, again), False
+            is_whole = test not in run.may_run or run.tests.keys() <= run.may_run
+            if test not in run.tests and is_whole:  # a later run may have done with its old name
                 yield True, (run.date, run.began), (run.date, run.ended or now), False
 
     def started(self, run, now):
@@ -84,6 +88,12 @@ class Model:
             run.must_pass = must & run.must_pass if run.id in self.runs else must
         run.may_run |= may
         self.runs[run.id] = run
+
+    def repeated(self, run, test, now):
+        self.repeats[run.id, test] = now
+        for other in list(self.runs.values()):
+            if not (other.ended or self.has_begun(other)):
+                self.started(other, now)
 
     def has_begun(self, run):
         return any(a.run == run.id for a in self.attempts) or any(row.run is run for row in self.rows)

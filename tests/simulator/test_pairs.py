@@ -39,6 +39,7 @@ class World(worlds.World):
             await asyncio.sleep(60)
             await self.retry(0, None)
         await asyncio.sleep(60)
+        await self.janitor("prod")  # which records what the history missed
         self.results = self.sites["prod"].open_history().read(since=dt.date.min)
 
 

@@ -24,6 +24,7 @@ def test_a_hundred_seeds_keep_the_promises():
         pytest.param(2242, id="steps need an output that was pruned"),
         pytest.param(2592, id="storage fails as a log is left"),
         pytest.param(3082, id="Prefect cannot say whether it is a Retry"),
+        pytest.param(5955, id="a pass is written after its revision"),
     ],
 )
 def test_a_seed_that_found_a_fault(seed):

@@ -292,6 +292,8 @@ class World:
         rows = [(r.run, r.test, r.key, r.verdict) for r in self.model.rows] if again else []
         if (run, result.id, key, result.verdict) not in rows:
             self.model.recorded(run, result.id, key, result.verdict, result.flaky, self.now())
+        elif not result.attempts:
+            self.model.repeated(run, result.id, self.now())
 
     def record(self, real, store, result, retried=False, again=False):
         def record():

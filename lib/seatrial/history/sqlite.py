@@ -30,12 +30,14 @@ _CREATE = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-# Of two results of one attempt, a real verdict beats a skip or a cancel; otherwise the later one stands.
-_RECORD = """
+_REVISION = "CASE WHEN json_valid({0}) THEN coalesce(json_extract({0}, '$.revision'), 0) ELSE 0 END"
+# Two results of one attempt are ranked as in `last_attempts`, whichever is written first.
+_RECORD = f"""
     INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (run_id, suite, id, attempts) DO UPDATE
     SET judged = excluded.judged, date = excluded.date, ended_at = excluded.ended_at, result = excluded.result
-    WHERE (excluded.judged, excluded.ended_at) >= (judged, ended_at)"""
+    WHERE (excluded.judged, {_REVISION.format("excluded.result")}, excluded.ended_at)
+    >= (judged, {_REVISION.format("result")}, ended_at)"""
 _FIND = "SELECT rowid FROM results WHERE date >= :since AND (:suite IS NULL OR suite = :suite) ORDER BY id"
 # The primary key's index holds the ids, so other tests' rows are never read. The + keeps the date's index out.
 _FIND_IDS = """
