@@ -116,11 +116,12 @@ def test_after_kill_9_kept_hardware_stays_until_its_expiry_and_no_longer(request
     desk = Desk(request, kind)
     suite = f"""
         yield Test(name="broken", id="broken", run="false", **{desk.fields})
-        yield Test(name="long", id="long", run="sleep 600", **{desk.fields})
+        yield Test(name="long", id="long", run="touch {tmp_path}/began; sleep 600", **{desk.fields})
     """
     write_suite(tmp_path, suite)
     run = desk.start("run", "sample", "--keep", "40s")
     try:
+        wait_for((tmp_path / "began").exists, "the long test to begin")
         [file] = wait_for(lambda: list(tmp_path.glob("output/sample/broken-*.result.json")), "the verdict")
     finally:
         run.kill()
