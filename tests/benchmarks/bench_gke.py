@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from seatrial.backends.gke.logs import LONG_QUIET_SECONDS
+from seatrial.backends.kubernetes.logs import LONG_QUIET_SECONDS
 from tests.backends.gke.on_cluster import IMAGE, target_on
 from tests.helpers import wait_for
 

@@ -12,7 +12,7 @@ import pytest
 
 from seatrial import Test
 from seatrial.backends.base import Resource
-from seatrial.backends.gke.manifests.labels import SITE
+from seatrial.backends.kubernetes.manifests.labels import SITE
 from seatrial.backends.local.backend import LocalBackend
 from tests.backends.contract import enter
 from tests.backends.gke.on_cluster import target_on

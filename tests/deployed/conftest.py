@@ -53,7 +53,7 @@ def installation(request, tmp_path_factory):
 @pytest.fixture
 def deployed(installation):
     """A test must leave nothing on the cluster. One that fails shows what its flow pods said."""
-    from seatrial.backends.gke.manifests.labels import SITE
+    from seatrial.backends.kubernetes.manifests.labels import SITE
 
     cluster = installation.cluster
     installation.runs.clear()

@@ -5,7 +5,7 @@ import json
 import sqlite3
 from contextlib import closing
 
-from seatrial.backends.gke.manifests import labels
+from seatrial.backends.kubernetes.manifests import labels
 from seatrial.history.sqlite import SqliteStore
 from tests.engine.running import subflows
 from tests.helpers import wait_for

@@ -3,7 +3,7 @@ from copy import deepcopy
 
 import pytest
 
-from seatrial.backends.gke.manifests import labels
+from seatrial.backends.kubernetes.manifests import labels
 from tests.deployed.runs import GEMMA, LLAMA, PATIENCE
 from tests.helpers import wait_for
 from tests.standins.cluster.api import name_of

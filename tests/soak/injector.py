@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx
 
-from seatrial.backends.gke.manifests.labels import WORKLOAD
+from seatrial.backends.kubernetes.manifests.labels import WORKLOAD
 from tests.soak.plan import GKE, LASTING, LIMIT
 
 # The exit code, and the last words.

@@ -10,7 +10,7 @@ from uuid import uuid4
 from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
 from prefect.workers.process import ProcessWorker
 
-from seatrial.backends.gke.manifests.labels import SITE
+from seatrial.backends.kubernetes.manifests.labels import SITE
 from tests.deployed.installation import BIN, ROOT, share_with_flow_pods, shipped
 from tests.deployed.servers import PREFECT, Process
 from tests.engine.running import processes_of

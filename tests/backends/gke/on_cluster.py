@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.gke import api, completion, monitor, pending, watch
 from seatrial.backends.gke.target import GkeCluster
+from seatrial.backends.kubernetes import api, completion, monitor, pending, watch
 from seatrial.engine.timeouts import Timeouts
 from seatrial.judge.verdict import decide
 from seatrial.retry import Backoff

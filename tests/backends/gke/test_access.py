@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from seatrial import GkeOptions
-from seatrial.backends.gke import api
 from seatrial.backends.google import Google
+from seatrial.backends.kubernetes import api
 from seatrial.retry import Backoff
 from seatrial.site.block import Site
 from seatrial.spec.errors import InfraError

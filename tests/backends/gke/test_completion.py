@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 
 from seatrial import LogPattern
-from seatrial.backends.gke import completion
-from seatrial.backends.gke.manifests import labels
-from seatrial.backends.gke.watch import ObjectCache
+from seatrial.backends.kubernetes import completion
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.watch import ObjectCache
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Waiting
 from seatrial.spec.options import GkeOptions
 from tests.backends.contract import codes, follow, only, printed, until

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from seatrial import GkeOptions
-from seatrial.backends.gke.completion import RESTART_SECONDS, SETTLE_SECONDS, completion_of
-from seatrial.backends.gke.hosts import HostGroup
-from seatrial.backends.gke.manifests import labels, render
-from seatrial.backends.gke.watch import ObjectCache
+from seatrial.backends.kubernetes.completion import RESTART_SECONDS, SETTLE_SECONDS, completion_of
+from seatrial.backends.kubernetes.hosts import HostGroup
+from seatrial.backends.kubernetes.manifests import labels, render
+from seatrial.backends.kubernetes.watch import ObjectCache
 from seatrial.spec.events import Started
 from tests.backends.gke.test_manifests import workload
 

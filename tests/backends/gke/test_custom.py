@@ -3,7 +3,7 @@
 import pytest
 
 from seatrial import BadInput, GkeOptions
-from seatrial.backends.gke.manifests import render
+from seatrial.backends.kubernetes.manifests import render
 from seatrial.spec.errors import InfraError
 from seatrial.spec.workload import Workload
 from tests.backends.contract import follow, printed, until

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from seatrial import LogPattern
-from seatrial.backends.gke import api, logs, monitor, watch
-from seatrial.backends.gke.logs import GAP
+from seatrial.backends.kubernetes import api, logs, monitor, watch
+from seatrial.backends.kubernetes.logs import GAP
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Tick
 from tests.backends.contract import codes, follow, only, printed, until

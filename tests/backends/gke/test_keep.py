@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from seatrial.backends.gke.logs import EndReport
+from seatrial.backends.kubernetes.logs import EndReport
 from seatrial.plan.workdir import pack
 from seatrial.spec.events import HostExit, Output, Started
 from seatrial.spec.options import GkeOptions

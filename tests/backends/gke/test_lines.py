@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seatrial.backends.gke.logs import GAP, LogDecoder
+from seatrial.backends.kubernetes.logs import GAP, LogDecoder
 
 
 def stamped(milliseconds, text):

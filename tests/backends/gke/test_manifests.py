@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from seatrial import BadInput, GkeCluster, GkeOptions, NodePool, Test
 from seatrial.backends.base import Resource
-from seatrial.backends.gke.manifests import host_count, hosts_of, labels, render
+from seatrial.backends.kubernetes.manifests import host_count, hosts_of, labels, render
 from seatrial.spec.workload import Workload
 from tests.helpers import workload_of
 

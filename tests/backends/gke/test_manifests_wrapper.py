@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from seatrial import GkeOptions
-from seatrial.backends.gke.manifests import host_count, hosts_of, labels, render
+from seatrial.backends.kubernetes.manifests import host_count, hosts_of, labels, render
 from tests.backends.gke.test_manifests import jobs, workload
 from tests.helpers import wait_for
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from seatrial import GkeOptions
-from seatrial.backends.gke.manifests import render
+from seatrial.backends.kubernetes.manifests import render
 from tests.backends.gke.test_manifests import workload
 
 ACCOUNT = {"service_account": "xpk-sa"}

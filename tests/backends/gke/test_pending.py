@@ -1,7 +1,7 @@
 import pytest
 
-from seatrial.backends.gke import pending
-from seatrial.backends.gke.watch import CachedObject, ObjectCache
+from seatrial.backends.kubernetes import pending
+from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache
 
 METADATA = {"uid": "1", "name": "sample", "resourceVersion": "1"}
 POD_SET = "couldn't assign flavors to pod set"

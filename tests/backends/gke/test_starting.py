@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.gke import completion, pending
+from seatrial.backends.kubernetes import completion, pending
 from seatrial.site.block import Site
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Interrupted, Output, Started, Tick, Waiting

@@ -12,10 +12,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
-from seatrial.backends.gke.api import GKE_API, Json, cluster_path
 from seatrial.backends.gke.target import GkeCluster, NodePool
-from seatrial.backends.gke.watch import stop
 from seatrial.backends.google import Google, GoogleError
+from seatrial.backends.kubernetes.api import GKE_API, Json, cluster_path
+from seatrial.backends.kubernetes.watch import stop
 from seatrial.retry import Backoff, Pauses, poll
 from seatrial.spec.errors import InfraError
 

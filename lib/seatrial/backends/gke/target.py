@@ -18,8 +18,8 @@ from seatrial.spec.test import Test
 
 if TYPE_CHECKING:
     from seatrial.backends.base import Backend
-    from seatrial.backends.gke.api import Access
     from seatrial.backends.google import Google
+    from seatrial.backends.kubernetes.api import Access
     from seatrial.site.model import Site
 
 # GKE's largest cluster. Up to here, the indexes in a pod's name also fit its 63 characters.
@@ -67,13 +67,13 @@ class GkeCluster(Target):
         return self
 
     def backend(self, site: "Site") -> "Backend":
-        from seatrial.backends.gke.backend import GkeBackend
+        from seatrial.backends.kubernetes.backend import GkeBackend
 
         google = site.google()
         return GkeBackend(site.name, self, lambda: self._access(site, google), google)
 
     async def _access(self, site: "Site", google: "Google") -> "Access":
-        from seatrial.backends.gke import api
+        from seatrial.backends.kubernetes import api
 
         if self.in_cluster:
             return await api.from_inside()

@@ -10,13 +10,13 @@ from typing import Self
 from pydantic import BaseModel
 
 from seatrial.backends.base import check_host
-from seatrial.backends.gke.api import BACKOFF, Kube
-from seatrial.backends.gke.hosts import Host, HostGroup, first_fault
-from seatrial.backends.gke.logs import EndReport
-from seatrial.backends.gke.manifests import labels
 from seatrial.backends.gke.target import GkeCluster
-from seatrial.backends.gke.watch import CachedObject, ObjectCache, condition, parse_time
 from seatrial.backends.google import ignoring
+from seatrial.backends.kubernetes.api import BACKOFF, Kube
+from seatrial.backends.kubernetes.hosts import Host, HostGroup, first_fault
+from seatrial.backends.kubernetes.logs import EndReport
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache, condition, parse_time
 from seatrial.retry import with_retries
 from seatrial.spec.errors import is_retryable
 from seatrial.spec.workload import Workload

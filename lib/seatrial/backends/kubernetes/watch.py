@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from seatrial.backends.gke.api import RECONNECT, Json, Kube, status_of, time_of
-from seatrial.backends.gke.manifests import labels
 from seatrial.backends.google import ignoring
+from seatrial.backends.kubernetes.api import RECONNECT, Json, Kube, status_of, time_of
+from seatrial.backends.kubernetes.manifests import labels
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
 

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from seatrial.backends.base import Request, Resource
-from seatrial.backends.gke.manifests import labels, pods
-from seatrial.backends.gke.manifests.container import (
+from seatrial.backends.gke import pods
+from seatrial.backends.gke.pods import POOL, cpu_pod, gpu_pod, our_labels, tpu_pod
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.manifests.container import (
     PATHWAYS_HEAD,
     SLICE_JOB,
     Json,
@@ -13,7 +15,6 @@ from seatrial.backends.gke.manifests.container import (
     part_names,
     with_workdir,
 )
-from seatrial.backends.gke.manifests.pods import POOL, cpu_pod, gpu_pod, our_labels, tpu_pod
 from seatrial.spec.options import RESTART_CODES, merge_key
 from seatrial.spec.workload import Workload
 

@@ -5,8 +5,8 @@ Under Pathways the test runs once, on a CPU node, and drives workers on the TPUs
 
 import json
 
-from seatrial.backends.gke.manifests import labels
-from seatrial.backends.gke.manifests.container import (
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.manifests.container import (
     ENDED_FOLDER,
     PATHWAYS_HEAD,
     SLICE_JOB,

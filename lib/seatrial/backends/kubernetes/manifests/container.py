@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from seatrial.backends.gke.manifests import labels
 from seatrial.backends.gke.target import GkeCluster
+from seatrial.backends.kubernetes.manifests import labels
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import RESTART_CODES, GkeOptions

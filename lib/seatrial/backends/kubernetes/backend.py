@@ -12,17 +12,26 @@ import httpx
 from pydantic import ValidationError
 
 from seatrial.backends.base import Finding, Request, Resource, finding_for
-from seatrial.backends.gke import api, manifests
-from seatrial.backends.gke.actions import execute, interrupt, keep
-from seatrial.backends.gke.api import GKE_API, GRANT, GROUPS, Access, Json, Kube, cluster_path, status_of
-from seatrial.backends.gke.manifests import container, labels
-from seatrial.backends.gke.manifests.container import Shape
-from seatrial.backends.gke.monitor import Monitor
-from seatrial.backends.gke.pending import PRIORITY_CLASSES, priority_classes
 from seatrial.backends.gke.pool import PoolScaler
 from seatrial.backends.gke.target import GkeCluster
-from seatrial.backends.gke.watch import ObjectCache, Watch, condition, conditions, describe
 from seatrial.backends.google import Google, ignoring
+from seatrial.backends.kubernetes import api, manifests
+from seatrial.backends.kubernetes.actions import execute, interrupt, keep
+from seatrial.backends.kubernetes.api import (
+    GKE_API,
+    GRANT,
+    GROUPS,
+    Access,
+    Json,
+    Kube,
+    cluster_path,
+    status_of,
+)
+from seatrial.backends.kubernetes.manifests import container, labels
+from seatrial.backends.kubernetes.manifests.container import Shape
+from seatrial.backends.kubernetes.monitor import Monitor
+from seatrial.backends.kubernetes.pending import PRIORITY_CLASSES, priority_classes
+from seatrial.backends.kubernetes.watch import ObjectCache, Watch, condition, conditions, describe
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 from seatrial.spec.events import Event, Output

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
-from seatrial.backends.gke.api import RECONNECT, REQUEST_SECONDS, Json, Kube, status_of
-from seatrial.backends.gke.manifests import labels
-from seatrial.backends.gke.watch import CachedObject, Watch
+from seatrial.backends.kubernetes.api import RECONNECT, REQUEST_SECONDS, Json, Kube, status_of
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.watch import CachedObject, Watch
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Output

@@ -7,10 +7,17 @@ from datetime import datetime, timedelta
 from math import inf
 from typing import Literal
 
-from seatrial.backends.gke.api import Json
-from seatrial.backends.gke.manifests import host_count, hosts_of
-from seatrial.backends.gke.manifests.labels import NO_WORKDIR
-from seatrial.backends.gke.watch import CachedObject, ObjectCache, condition, conditions, describe, parse_time
+from seatrial.backends.kubernetes.api import Json
+from seatrial.backends.kubernetes.manifests import host_count, hosts_of
+from seatrial.backends.kubernetes.manifests.labels import NO_WORKDIR
+from seatrial.backends.kubernetes.watch import (
+    CachedObject,
+    ObjectCache,
+    condition,
+    conditions,
+    describe,
+    parse_time,
+)
 from seatrial.spec.errors import Cause
 from seatrial.spec.workload import Workload
 

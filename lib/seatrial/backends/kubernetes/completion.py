@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from seatrial.backends.gke.actions import Kill
-from seatrial.backends.gke.hosts import Fault, Host, HostGroup, first_fault
-from seatrial.backends.gke.manifests.labels import SETUP_FAILED
-from seatrial.backends.gke.pending import unscheduled_at
-from seatrial.backends.gke.watch import ObjectCache, condition, describe, parse_time
+from seatrial.backends.kubernetes.actions import Kill
+from seatrial.backends.kubernetes.hosts import Fault, Host, HostGroup, first_fault
+from seatrial.backends.kubernetes.manifests.labels import SETUP_FAILED
+from seatrial.backends.kubernetes.pending import unscheduled_at
+from seatrial.backends.kubernetes.watch import ObjectCache, condition, describe, parse_time
 from seatrial.spec.errors import Cause
 from seatrial.spec.events import HostExit, Interrupted, Started
 from seatrial.spec.options import RESTART_CODES

@@ -6,8 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from seatrial.backends.gke.api import Json, Kube, status_of
-from seatrial.backends.gke.watch import CachedObject, ObjectCache, condition, conditions, describe, parse_time
+from seatrial.backends.kubernetes.api import Json, Kube, status_of
+from seatrial.backends.kubernetes.watch import (
+    CachedObject,
+    ObjectCache,
+    condition,
+    conditions,
+    describe,
+    parse_time,
+)
 from seatrial.spec.errors import Cause, InfraError
 
 # How long a blocker must last. The second is for a registry or a node that is busy, since

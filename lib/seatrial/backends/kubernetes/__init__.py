@@ -1,0 +1,1 @@
+"""Workloads on any Kubernetes cluster, through its API."""
