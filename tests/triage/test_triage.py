@@ -268,7 +268,7 @@ def test_an_excerpt_shows_the_step_that_went_wrong():
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13), ("infra_blind", 6)]
+    ("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13), ("infra_second", 11)]
 )
 def test_the_infrastructure_s_own_faults(name, least):
     assert score(Path(__file__).with_name(f"{name}.jsonl"))["infra"] >= least

@@ -13,7 +13,7 @@ from typing import Literal
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.triage import patterns
 from seatrial.triage.patterns import Pattern, Priority
-from seatrial.triage.scan import Line, PatternTable, ScannedLog, is_exception
+from seatrial.triage.scan import Line, PatternTable, ScannedLog, contains, is_exception
 
 _CONNECTIONS = (
     patterns.HTTP_STATUS,
@@ -99,6 +99,7 @@ def gather(table: PatternTable, scan: ScannedLog, script: ScriptEnd | None) -> M
     hits = [
         replace(hit, pattern=_assign_blame(hit, chains[hit.offset], scan, indexes, script)) for hit in hits
     ]
+    hits = [hit for hit in hits if hit.pattern is not patterns.TRANSFER_BROKE]
     return Matches(hits, scan.tail, _chains(hits))
 
 
@@ -191,6 +192,9 @@ def _assign_blame(
         return replace(
             pattern, cause="hang" if pattern.cause == "hang" else "code", blame="test", retry=False
         )
+    is_vague = pattern in (patterns.EXCEPTION, patterns.TRANSFER_BROKE) or pattern.cause == "hang"
+    if is_vague and not pattern.from_site and _is_broken_transfer(hit, chain):
+        return _SERVICE_DOWN
     timed_out = pattern.cause == "hang" and re.search(r"https?://|host='", hit.message)
     if pattern not in _CONNECTIONS and pattern is not patterns.NAME_SERVER_DOWN and not timed_out:
         return pattern
@@ -200,6 +204,16 @@ def _assign_blame(
     refused = endpoint is None and "refused" in hit.message.lower() and _is_http_client(hit, chain)
     # With no service named, an HTTP error comes from the server under test.
     return _OWN_SERVER if endpoint == "own" or refused or pattern is patterns.HTTP_STATUS else pattern
+
+
+def _is_broken_transfer(hit: Line, chain: list[Line]) -> bool:
+    """Return whether a line says that a transfer broke, and names a service or is raised by a client of one."""
+    if not contains(patterns.TRANSFER_BROKE.regex, hit.message.encode()):
+        return False
+    if _HTTP_EXCEPTION.match(name := hit.message.removeprefix("E ").lstrip()):
+        return endpoint_of(hit, chain, "", "") == "service"
+    is_client = hit.is_raised and SERVICE_CLIENT.search(name.partition(":")[0])
+    return (_named_in([hit.message], by_tool=False) or (is_client and "service")) == "service"
 
 
 def _is_http_client(hit: Line, chain: list[Line]) -> bool:
@@ -254,8 +268,9 @@ _PACKAGE_TOOL = re.compile(
 SERVICE_CLIENT = re.compile(
     r"\b(gs|s3|hf)://|huggingface_hub|HfHub|on the Hub|google[./](api_core|cloud|auth|resumable_media)|gcsfs|botocore"
     r"|torch/hub\.py|tensorflow_datasets|(torchvision|-packages)/datasets/|^ServiceException|\(gcloud\.(?!compute\.(ssh|tpus))"
-    r"|response from daemon|\bminio[./]|^wandb[.:]"
+    r"|response from daemon|\bminio[./]|^wandb[.:]|\bazure[./](core|storage)|\bs3(fs|transfer)\b|\bAWS Error"
 )
+_HTTP_EXCEPTION = re.compile(r"(requests|urllib3?|httpx|httpcore|http|aiohttp|ssl)\.")
 _FETCHING = re.compile(
     r"download|fetch|clon(e|ing)|connecting|curl|wget|^--\d|^(Get|Err):|copying|pulling", re.IGNORECASE
 )
@@ -276,7 +291,9 @@ def endpoint_of(hit: Line, chain: Sequence[Line], indexes: str, command: str) ->
     messages = [hit.message, hit.exception, *(link.message for link in chain)]
     frames = [frame for line in (hit, *chain) for frame in line.frames if frame.lstrip().startswith("File ")]
     first = min(hit, *chain, key=lambda line: line.offset) if chain else hit
-    earlier = first.above[len(first.frames) + 1 :][:2] if first.frames else first.above[:5]
+    earlier = (
+        first.above[len(first.frames) + 1 :][:2] if first.frames and first.exception else first.above[:5]
+    )
     earlier = list(takewhile(lambda line: not _FETCHED.search(line), earlier))
     by_tool = any(map(_PACKAGE_TOOL.search, [*messages, *frames]))
     # The nearest text that names an endpoint decides.
@@ -286,6 +303,7 @@ def endpoint_of(hit: Line, chain: Sequence[Line], indexes: str, command: str) ->
         [line for line in hit.below[:4] if _PACKAGE_TOOL.search(line) or (by_tool and "://" in line)],
         [line for line in earlier if _FETCHING.search(line)],
         [command] if by_tool or _FETCHING.search(command) else [],
+        [line for line in hit.below[:1] if _FETCHING.search(line) and not hit.is_raised],
     ):
         if found := _named_in(texts, by_tool):
             return found

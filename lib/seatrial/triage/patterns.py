@@ -76,14 +76,17 @@ PACKAGE_NOT_FOUND = _row("image", "test", False, _CAUSE, r"""
     has no installation candidate""")
 DEVICE_IN_USE = _row("hardware", "infra", True, _CAUSE, r"""
     (/dev/(vfio|accel)|iommu).*(resource busy|operation not permitted)|tpu is already in use
-    libtpu.so (is )?already in use|cuda.capable devices?\S* (is/are|are) busy or unavailable""")
+    libtpu.so (is )?already in use|cuda.capable devices?\S* (is/are|are) busy or unavailable
+    cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE""")
 SIGTERM_CAUGHT = _row("preempted", "infra", True, _CAUSE, r"preemption_notifier.*sigterm caught")
 # Whose fault these three are depends on the other end of the connection, which `endpoints` finds.
 HTTP_STATUS = _row("network", "unclear", True, _AMBIGUOUS, r"""
     \b(429|50[0234]),?:? \(?(server error|client error|too many req)
     \b50[234],?:? \(?(service (temporarily )?unav|bad gateway|gateway time)
     \b500,?:? internal (server )?error|too many (429|50\d) error responses|\(SlowDown\)|reduce your request rate
-    (http|status|response|error)[ _]?(error|response|status|code)?( ?code)?\W{1,3}(429|50[0234])\b
+    (\bhttp|status|response|\berror)[ _]?(error|response|status|code)?( ?code)?\W{1,3}(429|50[0234]|52[0-4])\b
+    (HTTP|Response|Status|Api|Server)\w*Error\W{1,3}(429|50[0234])\b|\b408:? (client error|request time)
+    error occurred \((50[0234]|InternalError|ServiceUnavailable|RequestTimeout|Throttling\w*)\)
     (exceptions|errors?)\.(ServiceUnavailable|InternalServerError|GatewayTimeout|BadGateway|TooManyRequests)
     \bcode: (TooManyRequests|SlowDown|InternalError|ServiceUnavailable)\b|<Response \[(429|50[0234])\]>
     we encountered an internal error|Service\w*(Exception|Error): 50\d""")
@@ -99,6 +102,9 @@ CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     empty reply from server|failed to connect to \S+ port|CondaHTTPError|error sending request for url
     mirror sync in progress|hash sum mismatch
     failed to fetch \S+ +(file has unexpected|connection failed|unable to con)
+    \bE(CONNRESET|TIMEDOUT|AI_AGAIN|HOSTUNREACH)\b
+    AWS Error (NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|SERVICE_UNAVAILABLE)
+    curlCode: (6|7|18|28|35|5[256])\b|file should be of size \d+ but has size
     (request|operation) timed out|network timeout|retry attempts failed|retrieval incomplete|ServerDisconnected
     cas service error.*request failed after|error occurred while downloading using .hf_transfer""")
 CONNECTION_CLOSED = _row("network", "unclear", True, _PEER_LOST, r"""
@@ -106,8 +112,19 @@ CONNECTION_CLOSED = _row("network", "unclear", True, _PEER_LOST, r"""
     (?-i:UNAVAILABLE(: |$))|ncclRemoteError|remote process exit|socket recv failed|DistNetworkError|UnavailableError:
     \b\w*Connect(ion)?\w*Error|failed to meet rendezvous""")
 NAME_SERVER_DOWN = _row("network", "infra", True, _CAUSE, r"""
-    (errno -3\]|: ) ?temporary failure in name resolution|temporary failure resolving '""")
-STORAGE_FAILED = _row("network", "infra", True, _CAUSE, r"\[Errno (5|108|121)\] (input/output|cannot send|remote i/o)")
+    (errno -3\]|: ) ?temporary failure in name resolution|temporary failure resolving '
+    \[Errno -3\] try again|getaddrinfo EAI_AGAIN|lookup \S+ on \S+:53: (server misbehaving|.*i/o timeout)""")
+STORAGE_FAILED = _row("network", "infra", True, _CAUSE, r"""
+    (\[Errno \d+\]|:) (input/output error|remote i/o error|cannot send after transport endpoint shutdown)
+    (\[Errno \d+\]|:) (host is down|structure needs cleaning)|stale (nfs )?file handle
+    (OSError: \[Errno 107\]|(/\S+|directory):) transport endpoint is not connected|endpoint is not connected: '
+    nfs: server \S+ not responding|LustreError: .*(evicted|connection to .* was lost)""")
+# What any client says of a transfer that broke. It counts only where the other end is a service.
+TRANSFER_BROKE = _row("network", "unclear", True, _FOLLOW_ON, r"""
+    timed out|time-?out (of \S+ (\w+ )?)?(was reached|exceeded|elaps)|deadline exceeded|unexpected.eof|: EOF$|hang up
+    connection (was )?(broken|lost|dropped|interrupted)|stream (error|closed)|SSL_(read|write|connect)|bad record mac
+    handshake ?(fail|timeout|error)|rate.?limit(ed| exceeded| reached)|server (is busy|error)|temporarily unavailable
+    service unavailable|backend error|try again later|: (429|50[0234]|52[0-4])\b""")
 CRASHED = _row("code", "unclear", False, _CRASH, r"""
     segmentation fault|SIGSEGV|bus error|illegal instruction|double free|floating point exception
     (free|malloc)\(\): (invalid|corrupted)|corrupted (size|double-linked)|stack smashing
@@ -163,13 +180,19 @@ PATTERNS = (
         uncorrectable (ecc error encountered|nvlink error detected)
         (ECC|NVLINK)_UNCORRECTABLE|cudaError\w*Uncorrectable
         (cuda|nccl|nvml|nvrm|nvidia|hbm|tpu|gpu)\b.*(uncorrectable|uncontained|double.bit) (ecc|nvlink|error|hbm|memory)
-        gpu is lost|fallen off the bus|\bxid\b( \(\S+\))?:? (48|6[234]|7[49]|9[245]|119|120|14[0359])\b
+        gpu is lost|fallen off the bus|\bxid\b( \(\S+\))?:? (48|6[234]|7[49]|9[245]|119|120|14[0359]|154)\b
+        RmInitAdapter failed|waiting for (rpc from|\w+ response from gpu\d*) gsp|NV_ERR_(GPU_IS_LOST|\w*RESET)
+        NVML_?Error_?(Gpu_?Is_?Lost|Driver_?Not_?Loaded|Reset_?Required)|^\S* ?No devices were found\W*$
+        CUDA_ERROR_(CONTAINED|HARDWARE_\w+)|could not select device driver.*gpu|OCI runtime.*/(run|dev)/nvidia
+        amdgpu.*(uncorrectable hardware error|gpu reset\S* failed)|ROCk module is not loaded|NRT_EXEC_HW_ERR_\w*UE\b
+        (multi|double).bit ecc error|ecc (uncorrectable|double.bit) error (was )?(detected|occurred|encountered)
+        EDAC \w+: [1-9]\d* UE |mce: \[hardware error\]|AER: uncorrected|I/O error, dev \w+|EXT4-fs error
         unable to determine the device handle|gpu requires reset|row remapping fail|over nvlink or a hardware error
         (802|cuda\w* (error|failure))\W{1,3}system not yet initialized
         ERROR_SYSTEM_NOT_READY|nvidia-container-cli: .*error
         \bici (link|port).{0,40}(down|fail|error)|hbm (parity|ecc) error|chip.{0,20}(is unhealthy|not responding)
         no healthy devices|unhealthy devices|UNHEALTHY_TENSORFLOW|bad tpu chip|machine check exception
-        couldn't communicate with the nvidia driver|slice_failure_(hw|chip)|failed to initialize nvml: unknown
+        couldn't communicate with the nvidia driver|slice_failure_(hw|chip|init)|failed to initialize nvml: unknown
         nvlink information as all links are inactive|failed to bind nvlink sharp
         START_SESSION failed|detected TPU session error|contact GCE with UUID|hardware stack error"""),
     _row("hardware", "unclear", True, _CRASH, r"TPU_RET_CHECK"),
@@ -190,13 +213,16 @@ PATTERNS = (
         instances\.preempted|(?-i:[sS]tate\W{1,4}PREEMPTED|DUE TO PREEMPTION)|PreemptionByScheduler
         \b(instance|vm|tpu|node|slice|pod)\b( \S+)? (was|has been|is being) preempted|terminateOnHostMaintenance
         \b(instance|vm|tpu|node|host)\b.{0,60}(due to|undergoing|terminated by|hit by) (a )?(host )?maintenance
+        termination is imminent|spot (instance )?(interruption|termination|eviction)|lame workers found
+        runner has received a shutdown signal|system (is going down for|will) (power ?off|reboot|halt)
         actor's node was preempted|EvictionByEvictionAPI
         eviction api: evicting|deleting pod for node scale down|stateInitiator\W+SERVICE"""),
     _row("node_lost", "infra", True, _CAUSE, r"""
         NodeNotReady|node no longer exists|taint manager: deleting|TaintManagerEviction|kubelet stopped posting
         instances\.hostError|node \S+ which was running pod.{0,80}unresponsive|\bNodeLost\b|(?-i:DUE TO NODE FAILURE)
-        ssh: connect to host \d.*no route to host|node with node id.*marked dead|because its node has died
-        NodeDiedError|srun: error: node failure"""),
+        ssh: connect to host \d.*no route to host|node with \w+ id.*marked dead|because its node has died
+        NodeDiedError|srun: error: node failure|node it was running on is dead|lost communication with a remote daemon
+        runner.{0,60} lost communication with the server"""),
     _row("capacity", "infra", True, _CAUSE, r"""
         no more capacity in the zone|RESOURCE_POOL_EXHAUSTED|does not have enough resources available|(?-i:STOCKOUT)
         insufficient (reserved capacity\. contact|(regional|project) quota to satisfy)|stockout.*\[EID:
@@ -216,8 +242,10 @@ PATTERNS = (
     _row("network", "infra", True, _CAUSE, r"""
         net/http: tls handshake timeout|(?-i:toomanyrequests: )|failed calling webhook|etcdserver: request timed
         failed to pull image.*(i/o timeout|connection reset|unexpected eof|\b(429|50[0234]) [a-z])
-        FailedCreatePodSandBox|unable to connect to the server: |IBV_WC_PORT_ERR|got async event ?: port error
-        transport endpoint is not connected: '|stale file handle
+        FailedCreatePodSandBox|unable to connect to the server: |IBV_WC_PORT_ERR
+        \b(mlx5|ib|efa)_?\d.{0,20} link (is )?down
+        got async (error )?event\b.{0,20}(port error|catastrophic|device fatal)
+        \b(srun|sbatch|salloc): error: .*(communication connection failure|munge (en|de)code failed|prolog fail)
         \b(srun|sbatch|salloc): error: .*(socket timed out on send/recv|unable to contact slurm controller)"""),
     PACKAGE_NOT_FOUND,
     _row("image", "test", False, _CAUSE, r"""
@@ -290,6 +318,7 @@ PATTERNS = (
     PROGRAMMING_ERROR,
     EXCEPTION,
     TEST_FAILED,
+    TRANSFER_BROKE,
 )
 # fmt: on
 

@@ -26,13 +26,16 @@ _CRASH_CODES = (132, 134, 135, 136, 139)
 # What a tool goes on to say about a transfer or a request that failed.
 _ABOUT_THE_TRANSFER = (
     r"^(E|W|fatal|error|code|message|reason):( |$)|^error: subprocess|download|fetch|connect|network|clone|install"
+    r"|\bpull|upload|container|caused by|\brequest"
     r"|https?://|offline|try again|reading package|repository|quota|\bzone\b"
 )
 _TRANSFER_FAILED = (
-    r"\b(failed|unable|could not) (to )?(download|fetch|clone|provision|acquire res)|download failed"
+    r"\b(failed|unable|could not) (to )?(download|upload|fetch|clone|pull|provision|acquire res)|download failed"
+    r"|OSError: can't load (the )?(tokenizer|model|config)"
 )
 _TRANSFER_COMMAND = re.compile(
-    r"\b(pip3? (install|download)|git (clone|fetch|pull|submodule)|apt(-get)? |gsutil |wget )"
+    r"\b(pip3? (install|download)|git (clone|fetch|pull|submodule)|apt(-get)? |gsutil |wget |curl "
+    r"|uv sync|(conda|mamba|npm) (install|create)|docker pull|(hf|huggingface-cli) download|aws s3|gcloud storage)"
 )
 _CHECK_COMMAND = re.compile(r"(test|\[\[?|\(\(|grep|diff|cmp|false)(\s|$)")
 
