@@ -29,6 +29,7 @@ from .site.block import Site as Site
 from .site.model import BigQueryHistory as BigQueryHistory
 from .site.model import SqliteHistory as SqliteHistory
 from .site.results import results as results
+from .spec.accelerators import Accelerator as Accelerator
 from .spec.checks import Check as Check
 from .spec.errors import BadInput as BadInput
 from .spec.errors import InfraError as InfraError

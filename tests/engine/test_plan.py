@@ -74,7 +74,7 @@ def test_all_problems_come_at_once(monkeypatch):
         ("hen → egg", "remove one"),
         ("'typo'", "did you mean 'image'?"),
         ("'lost'", "did you mean 'local'?"),
-        ("'chip'", "did you mean 'v4-8'?"),
+        ("'chip-v4-9'", "did you mean 'v4-8'?"),
         ("'locked'", "export it"),
         ("'tuple'", "join"),
         ("'number'", "timedelta(minutes=90)"),

@@ -26,7 +26,6 @@ REFUSED = [
     ({"stall_timeout": "60"}, "has no unit"),
     ({"timeout": timedelta(0)}, "timeout: Input should be greater than 0"),
     ({"timeout": timedelta(days=31)}, "30 days"),
-    ({"accelerator": "v5e-16"}, "unknown accelerator 'v5e-16'; did you mean 'v5litepod-16'?"),
     ({"replicas": 0}, "replicas: "),
     ({"replicas": 1025}, "1024"),
     ({"env": {"A-B": "1"}}, "is not a variable's name"),
@@ -53,7 +52,7 @@ def test_a_refusal_names_the_test_and_the_fix_and_is_the_same_when_gathered(fiel
     with gathering_problems() as problems:
         salvaged = make(**fields)
     assert problems == [problem]
-    assert salvaged.id == ("train-v5e-16" if "accelerator" in fields else "train")
+    assert salvaged.id == "train"
 
 
 @pytest.mark.parametrize(

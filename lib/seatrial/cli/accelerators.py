@@ -1,6 +1,7 @@
 """`seatrial accelerators`."""
 
 from seatrial.cli import options, output
+from seatrial.cli.embedded import site_of
 from seatrial.report.terminal import print_table
 from seatrial.spec.accelerators import families
 from seatrial.spec.errors import BadInput
@@ -8,16 +9,17 @@ from seatrial.spec.errors import BadInput
 SHOWN = 8  # of each family, when all are listed
 
 
-def accelerators(family: str = "", /, *, json: options.Json = False) -> None:
-    """List the names that a test's `accelerator` takes.
+def accelerators(family: str = "", /, *, site: options.SiteRef = None, json: options.Json = False) -> None:
+    """List the names that a test's `accelerator` takes, with the site's own.
 
     Parameters
     ----------
     family
         A family to list in full, such as v5p or a100.
     """
-    if not (found := families(family)):
-        raise BadInput(f"there is no family {family!r}; choose from {', '.join(families())}")
+    own = site_of(site).accelerators
+    if not (found := families(family, own)):
+        raise BadInput(f"there is no family {family!r}; choose from {', '.join(families(own=own))}")
     fields = ("name", "family", "chips", "hosts", "topology", "machine_type")
     listed = [
         {name: getattr(each, name) for name in fields} for members in found.values() for each in members

@@ -90,7 +90,7 @@ def _learnt_limits(site: Site, plans: "list[Plan]") -> Learnt:
 
 def _history(site: Site, plans: "list[Plan]") -> list[Result]:
     """Return the recent results of the tests that use chips. A plan does not wait long for them, or need them."""
-    ids = {test.id for planned in plans for test in planned.tests if chips_of(test.accelerator)[1]}
+    ids = {test.id for planned in plans for test in planned.tests if chips_of(test)[1]}
     answers: list[list[Result] | str] = []
 
     def read() -> None:
@@ -189,7 +189,7 @@ def _show(planned: "Plan", history: list[Result], learnt: Learnt) -> None:
     print_table(console, rows)
     passed = {each.id for each in history if each.passed and each.duration is not None and not each.trial}
     for chip, (most, usual) in planned_hours(planned.tests, history).items():
-        ids = {test.id for test in planned.tests if chips_of(test.accelerator)[0] == chip}
+        ids = {test.id for test in planned.tests if chips_of(test)[0] == chip}
         line = f"{chip} chip-hours with no retry: at most {most:,.1f}"
         if ids & passed:
             new = f" (counting the timeout of {text.count(len(ids - passed), 'test')} with no recent pass)"

@@ -40,8 +40,9 @@ async def _decide(run: Run, test: Test, asked_again: bool) -> tuple[Action, Entr
     # A workload that is adopted stays in its round until it is seen, so that its loss is not this round's.
     changes: dict[str, Any] = {"round": entry.round if action == "adopt" else round}
     if change == "checks":
+        as_it_ran = test.on(filter(None, [entry.workload.test.site_accelerator]))
         changes |= {
-            "workload": entry.workload.model_copy(update={"test": test}),
+            "workload": entry.workload.model_copy(update={"test": as_it_ran}),
             "result": None,
             "revision": entry.revision + bool(entry.result),
             "revised_at": clock.now(),
@@ -73,6 +74,7 @@ async def start_or_resume(run: Run, test: Test) -> Workload:
         if action == "start":
             await run.workloads.delete(entry.workload)
         await _record_as_lost(run, entry)
+    test = test.on(run.site.accelerators)
     image = await run.images.pinned(test)
     async with run.capacity.reserved(test):
         workload = await _record_new_attempt(run, test, image, entry)

@@ -72,7 +72,7 @@ async def run_for(test: Test, site: str | None) -> Run:
         run.flow_run = run.cancellation.flow_run = current
         run.tests.clear()
         await _end_round(run)
-    known = run.tests.get(test.id)
+    known, test = run.tests.get(test.id), test.on(run.site.accelerators)
     if not (known is test or (known and known.model_dump() == test.model_dump())):
         secrets, missing = await load_secrets([test], run.site)
         if refused := [*validation.in_test(test, run.site), *missing]:

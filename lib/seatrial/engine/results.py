@@ -89,6 +89,7 @@ class Results:
             "target": test.target,
             "project": getattr(self._run.site.targets.get(test.target), "project", None),
             "accelerator": test.accelerator,
+            "chips": test.site_accelerator and test.site_accelerator.hardware.chips,
             "replicas": test.replicas,
             "group": test.group,
             "owner": test.owner or self._run.labels.owner,
@@ -112,8 +113,9 @@ class Results:
         fields["workdir"] = workload.workdir and workload.workdir.digest
         if workload.extra_of:  # this process may never have come to it
             fields |= {"extra_of": workload.extra_of, "trial": True}
+        places = filter(None, [workload.target, workload.test.site_accelerator])
         fields["placement"] = fingerprint(
-            workload.target.model_dump_json(exclude={"capacity"}, exclude_defaults=True)
+            *(each.model_dump_json(exclude={"capacity"}, exclude_defaults=True) for each in places)
         )
         return self.of_test(workload.test, verdict, headline, **fields)
 

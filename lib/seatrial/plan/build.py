@@ -306,7 +306,7 @@ def _draft(
         if unstable_ids := {test.id for test in tests} - again.keys():
             fix = "keep times and random text out of it, since Retry and the history go by it"
             problems.append(f"test {min(unstable_ids)!r}: its id changes from call to call; {fix}")
-        tests, unclear = settle_ids(tests, site.targets)
+        tests, unclear = settle_ids([test.on(site.accelerators) for test in tests], site.targets)
         unstable = {test.id for test, differing in zip(tests, differs, strict=True) if differing}
         problems += [*refused, *unclear, *validation.between_tests(tests)]
     all_ids = frozenset(test.id for test in tests)

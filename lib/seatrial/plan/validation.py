@@ -18,6 +18,7 @@ from seatrial.judge.verdict import format_duration
 from seatrial.plan.definition import BUILT_IN, Definition
 from seatrial.records.curves import read_curves
 from seatrial.site.model import EMBEDDED, Site, dataset_name
+from seatrial.spec.accelerators import parse_accelerator
 from seatrial.spec.base import MAX_ENV_BYTES
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.test import Test
@@ -63,7 +64,7 @@ def between_tests(tests: Sequence[Test]) -> Iterator[str]:
 
 
 def in_test(test: Test, site: Site) -> Iterator[str]:
-    for problem in _in_test(test, site):
+    for problem in _in_test(test.on(site.accelerators), site):
         yield f"test {test.id!r}: {problem}"
 
 
@@ -73,7 +74,7 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
         if site.name == EMBEDDED:
             fix += " (or name your site, as in --site blocks/prod.py)"
         yield f"site {site.name!r} has no target {test.target!r}; {fix}"
-    else:
+    elif test.hardware or not test.accelerator:
         target = site.targets[test.target]
         yield from target.problems(test)
         if target.capacity and test.size > target.capacity:
@@ -90,6 +91,11 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
             )
         if target.pulls_images and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"
+    if test.accelerator and not test.hardware:
+        try:
+            parse_accelerator(test.accelerator, site.accelerators)
+        except BadInput as unknown:
+            yield str(unknown)
     for field, script in (("setup", test.setup), ("run", test.run)):
         if script and (error := _syntax_error(script)):
             yield f"{field} fails `bash -n`: {error}; correct the script"

@@ -17,6 +17,7 @@ from seatrial.backends.base import Backend
 from seatrial.backends.local.backend import Local
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
+from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.base import Duration, Spec
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.masking import MIN_SECRET_LENGTH
@@ -63,6 +64,13 @@ def dataset_name(name: str) -> str:
     return name
 
 
+def _named_once(accelerators: list[Accelerator]) -> list[Accelerator]:
+    names = [each.name for each in accelerators]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{twice[0]!r} is defined twice; keep one")
+    return accelerators
+
+
 class SqliteHistory(Spec):
     kind: Literal["sqlite"] = "sqlite"
     path: str | None = None  # default: history.db under $SEATRIAL_HOME
@@ -90,6 +98,7 @@ class Site(BaseModel):
         output_retention: How long the outputs of attempts stay, a day at least. Without it, for ever.
         history: The store of results.
         targets: The places where tests run, by name.
+        accelerators: Hardware that Seatrial's table lacks, or has in another shape.
         secrets: For each secret, the Secret block that holds it. Others come from the environment.
         notify: For each team, its notification block, as TYPE/NAME. "*" stands for all other teams.
         gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
@@ -110,6 +119,7 @@ class Site(BaseModel):
     output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
     history: AnyHistory = SqliteHistory()
     targets: dict[str, AnyTarget] = Field(default={"local": Local()})
+    accelerators: Annotated[list[Accelerator], AfterValidator(_named_once)] = Field(default_factory=list)
     secrets: dict[str, str] = Field(default_factory=dict)
     notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
     gcp_credentials: str | None = None

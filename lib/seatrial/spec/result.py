@@ -96,6 +96,8 @@ class Result(_Stored):
     target: str = ""
     project: str | None = None  # the target's, on Google Cloud
     accelerator: str | None = None
+    # Of one replica, if the site defined the accelerator.
+    chips: int | None = Field(default=None, exclude_if=lambda chips: chips is None)
     replicas: int = 1
     image: str | None = None
     group: str | None = None
@@ -110,7 +112,7 @@ class Result(_Stored):
     after: tuple[str, ...] = ()  # the tests that came before it in its chain
     lost_seconds: float = 0  # for which this run's earlier attempts ran
     definition: str | None = None  # a fingerprint of the test as it was written
-    placement: str | None = None  # a fingerprint of its target
+    placement: str | None = None  # a fingerprint of its target, and of the site's own accelerator
     spec: dict[str, str] = {}  # each field of the test that is set: its JSON, or a long one's fingerprint
     started_by: str | None = None
     commit: str | None = None  # of the suite's repository

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,12 +11,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     ValidationInfo,
     field_validator,
 )
 
-from seatrial.spec.accelerators import Accelerator, parse_accelerator
+from seatrial.spec.accelerators import Accelerator, Hardware, in_table
 from seatrial.spec.base import Duration, Listed, Passable, Script, Spec
 from seatrial.spec.checks import AnyCheck, Check
 from seatrial.spec.functions import Function, as_steps
@@ -26,8 +25,8 @@ from seatrial.spec.sources import AnySource
 
 MAX_REPLICAS = 1024
 MIN_FUNCTION_TIMEOUT = timedelta(seconds=30)
-# Fields that only label or order a test, and are no part of its definition.
-LABELS = {"name", "explicit_id", "group", "owner", "dimensions", "notes", "after"}
+# Fields that only label, order or place a test, and are no part of its definition.
+LABELS = {"name", "explicit_id", "group", "owner", "dimensions", "notes", "after", "site_accelerator"}
 
 
 def _variable(name: str) -> str:
@@ -64,7 +63,7 @@ class Test(Spec):
     run: Script
     setup: Script | None = None
     target: str = "local"
-    accelerator: str | None = None
+    accelerator: Label | None = None
     replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS)
     image: Label | None = None
     env: dict[Variable, Passable] = Field(default_factory=dict)
@@ -83,6 +82,8 @@ class Test(Spec):
     dimensions: dict[str, str] = Field(default_factory=dict)
     options: Options | None = None
     notes: Annotated[tuple[Label, ...], Listed] = ()
+    # Set by `on`, and stored with a workload, which so keeps its shape when the site changes.
+    site_accelerator: Accelerator | None = Field(default=None, exclude_if=lambda own: own is None, repr=False)
 
     _placeholders: ClassVar[dict[str, Any]] = {"name": "unnamed", "run": "false"}
 
@@ -91,21 +92,31 @@ class Test(Spec):
         """The test's id. The default is xlml's name for it, so that its history continues."""
         if self.explicit_id:
             return self.explicit_id
-        if self.hardware is None:
+        if self.accelerator is None:
             return self.name
-        slices = f"{self.replicas}x" if self.hardware.kind == "tpu" and self.replicas > 1 else ""
+        known = in_table(self.accelerator)  # an id is the same on every site
+        slices = f"{self.replicas}x" if known and known.kind == "tpu" and self.replicas > 1 else ""
         return f"{self.name}-{slices}{self.accelerator}"
 
     @property
     def id_by_gpu_type(self) -> str:
         """The id on VMs and plain Jobs, where xlml ends a GPU test's name with the GPU's type."""
-        if self.explicit_id or not self.hardware or self.hardware.kind != "gpu":
-            return self.id
-        return f"{self.name}-{self.hardware.label}"
+        known = in_table(self.accelerator or "")
+        return (
+            f"{self.name}-{known.label}"
+            if known and known.kind == "gpu" and not self.explicit_id
+            else self.id
+        )
 
     @property
-    def hardware(self) -> Accelerator | None:
-        return parse_accelerator(self.accelerator) if self.accelerator else None
+    def hardware(self) -> Hardware | None:
+        """What `accelerator` means on the test's site. A name that means nothing there is refused by `plan`."""
+        return self.site_accelerator.hardware if self.site_accelerator else in_table(self.accelerator or "")
+
+    def on(self, accelerators: Iterable[Accelerator]) -> Self:
+        """Return the test as it runs on a site with these accelerators of its own."""
+        own = next((each for each in accelerators if each.name == self.accelerator), None)
+        return self if own == self.site_accelerator else self.model_copy(update={"site_accelerator": own})
 
     @property
     def size(self) -> int:
@@ -162,7 +173,8 @@ class Test(Spec):
         renamed = any(
             changes.get(key, fields[key]) != fields[key] for key in ("name", "accelerator", "replicas")
         )
-        return type(self)(**fields | {"id": None if renamed else self.explicit_id} | changes)
+        copy = type(self)(**fields | {"id": None if renamed else self.explicit_id} | changes)
+        return copy.on(filter(None, [self.site_accelerator]))
 
     def tagged(self, tag: str, others: Collection[str]) -> Self:
         """Return a copy under the id ID@TAG, which has its own attempts. It follows the copies of `others`."""
@@ -189,23 +201,12 @@ class Test(Spec):
     def _owner(cls, fields: dict[str, Any]) -> str:
         return f"test {fields['name']!r}" if "name" in fields else "a test with no name"
 
-    def _build_without_bad_fields(self, fields: dict[str, Any], error: ValidationError) -> None:
-        # Without its accelerator it could pass for a duplicate of another test.
-        if any(problem["loc"] == ("accelerator",) for problem in error.errors()):
-            fields = {"id": f"{fields.get('name')}-{fields['accelerator']}"[:200]} | fields
-        super()._build_without_bad_fields(fields, error)
-
     @field_validator("run")
     @classmethod
     def _does_something(cls, run: str) -> str:
         if not run.strip():
             raise ValueError("is empty, so the test could never fail; give it a command")
         return run
-
-    @field_validator("accelerator")
-    @classmethod
-    def _is_known(cls, name: str | None) -> str | None:
-        return name if name is None else parse_accelerator(name).name
 
     @field_validator("env")
     @classmethod

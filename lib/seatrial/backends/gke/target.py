@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from seatrial.spec.accelerators import Accelerator
+from seatrial.spec.accelerators import Hardware
 from seatrial.spec.base import Listed, Spec
 from seatrial.spec.options import GkeOptions, GoogleName, KubernetesName, container_problems
 from seatrial.spec.target import Target
@@ -183,7 +183,7 @@ class GkeCluster(Target):
                 f"service_account {self.service_account!r}; let the node's account and scopes write the output"
             )
 
-    def _network_problems(self, hardware: Accelerator) -> Iterator[str]:
+    def _network_problems(self, hardware: Hardware) -> Iterator[str]:
         network = hardware.gpu_network
         if not self.networks and (network == "rdma" or (network == "tcpxo" and not self.legacy_gpu_layout)):
             yield (
@@ -192,7 +192,7 @@ class GkeCluster(Target):
             )
 
 
-def _tpu_problems(tpu: Accelerator, options: GkeOptions) -> Iterator[str]:
+def _tpu_problems(tpu: Hardware, options: GkeOptions) -> Iterator[str]:
     if tpu.label is None:
         yield f"GKE has no {tpu.family} TPUs; choose v4 or later, or a target of TPU VMs"
     elif options.topology:
@@ -207,7 +207,7 @@ def _tpu_problems(tpu: Accelerator, options: GkeOptions) -> Iterator[str]:
         yield f"{tpu.name} comes in several shapes; name the cluster's with options=GkeOptions(topology=…)"
 
 
-def _plain_job_problems(test: Test, hardware: Accelerator, options: GkeOptions) -> Iterator[str]:
+def _plain_job_problems(test: Test, hardware: Hardware, options: GkeOptions) -> Iterator[str]:
     wanted = {
         "more than one slice": hardware.kind != "gpu" and test.replicas > 1,
         "pathways": options.pathways,

@@ -179,5 +179,8 @@ class GpuVms(_Vms):
             for option in _OF_A_NEW_VM:
                 if getattr(options, option):
                     yield f"{option} is for a new VM, and {self.instance!r} exists; remove it from the options"
-        elif not options.boot_image:
+            return
+        if not options.boot_image:
             yield "a GPU VM needs a disk image; give the test or the target options=VmOptions(boot_image=…)"
+        if (gpus := test.hardware) and not (gpus.machine_type or (gpus.label and options.machine_type)):
+            yield f"Compute Engine has no machine of {gpus.name}; choose a whole node, or another target"

@@ -25,6 +25,7 @@ from seatrial.backends.vms.provider import (
 from seatrial.backends.vms.ssh import Login, Machine
 from seatrial.backends.vms.target import TpuVms
 from seatrial.spec.errors import InfraError
+from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
 
 # So that `queue_timeout`, whose result names the reason for the wait, passes first.
@@ -49,7 +50,7 @@ class Tpus(Provider[TpuVms]):
         target, test = self._target, workload.test
         network: Json = {"network": target.network, "enableExternalIps": target.external_ips}
         node: Json = {
-            "acceleratorType": test.accelerator,
+            "acceleratorType": _accelerator_type(test),
             "runtimeVersion": target.options_for(test).runtime_version,
             "description": f"{workload.suite}/{test.id}",
             "networkConfig": network | ({"subnetwork": target.subnetwork} if target.subnetwork else {}),
@@ -170,7 +171,9 @@ class Tpus(Provider[TpuVms]):
 
     async def _check_hardware(self, workloads: Sequence[Workload]) -> list[Finding]:
         tests = [workload.test for workload in workloads]
-        wanted = {("accelerator type", f"{self._zone}/acceleratorTypes/{test.accelerator}") for test in tests}
+        wanted = {
+            ("accelerator type", f"{self._zone}/acceleratorTypes/{_accelerator_type(test)}") for test in tests
+        }
         runtimes = {self._target.options_for(test).runtime_version for test in tests}
         wanted |= {("runtime version", f"{self._zone}/runtimeVersions/{runtime}") for runtime in runtimes}
         return await self._check_new_vms(wanted)
@@ -181,3 +184,8 @@ class Tpus(Provider[TpuVms]):
 
 def _node_in(queued: Json) -> Json:
     return dict((queued.get("tpu", {}).get("nodeSpec") or [{}])[0].get("node", {}))
+
+
+def _accelerator_type(test: Test) -> str:
+    """Return the API's name for a test's slice. The API chooses how many hosts that has."""
+    return (test.accelerator or "").removesuffix("-1host")

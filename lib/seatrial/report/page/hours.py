@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import astuple, dataclass
-from functools import cache
 from statistics import median
 
 from seatrial.report.page.rows import NO_TEAM
-from seatrial.spec.accelerators import parse_accelerator
-from seatrial.spec.errors import BadInput
+from seatrial.spec.accelerators import family_of, in_table
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 
@@ -27,7 +24,7 @@ class Hours:
 def add_hours(totals: dict[tuple[str, str], Hours], results: Sequence[Result]) -> None:
     """Add these results' hours to the totals of each team and kind of chip. Kinds are never summed."""
     for result in results:
-        chip, count = chips_of(result.accelerator)
+        chip, count = chips_of(result)
         if not (rate := count * result.replicas / 3600):
             continue
         hours = totals.setdefault((result.team or NO_TEAM, chip), Hours())
@@ -59,7 +56,7 @@ def planned_hours(tests: Sequence[Test], history: Sequence[Result]) -> dict[str,
             durations[result.id].append(result.duration.total_seconds())
     totals: dict[str, tuple[float, float]] = {}
     for test in tests:
-        chip, count = chips_of(test.accelerator)
+        chip, count = chips_of(test)
         if rate := count * test.replicas / 3600:
             limit, (most, usual) = test.timeout.total_seconds(), totals.get(chip, (0, 0))
             totals[chip] = (
@@ -69,10 +66,9 @@ def planned_hours(tests: Sequence[Test], history: Sequence[Result]) -> dict[str,
     return dict(sorted(totals.items()))
 
 
-@cache
-def chips_of(accelerator: str | None) -> tuple[str, int]:
-    """Return the kind and the number of an accelerator's chips."""
-    with suppress(BadInput):  # xlml's rows may name one that is not known here
-        if accelerator:
-            return (parsed := parse_accelerator(accelerator)).family, parsed.chips
-    return "", 0
+def chips_of(of: Test | Result) -> tuple[str, int]:
+    """Return the kind and the number of one replica's chips. xlml's rows may name hardware that is unknown here."""
+    if isinstance(of, Result) and of.accelerator and of.chips is not None:
+        return family_of(of.accelerator), of.chips
+    hardware = of.hardware if isinstance(of, Test) else in_table(of.accelerator or "")
+    return (hardware.family, hardware.chips) if hardware else ("", 0)

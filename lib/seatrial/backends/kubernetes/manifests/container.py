@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from seatrial.backends.gke.target import GkeCluster
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.spec.accelerators import Accelerator
+from seatrial.spec.accelerators import Hardware
 from seatrial.spec.errors import BadInput
 from seatrial.spec.options import RESTART_CODES, GkeOptions
 from seatrial.spec.workload import EXPIRY_MARGIN, Workload
@@ -24,7 +24,7 @@ PATHWAYS_HEAD = "pathways-head"
 class Shape:
     workload: Workload
     cluster: GkeCluster
-    hardware: Accelerator
+    hardware: Hardware
     options: GkeOptions
     containers: list[str]  # the names of the test's own, in one pod
 
