@@ -299,3 +299,12 @@ def test_a_real_keras_log(shared):
     reading = read_source(Csv("keras.csv"), output=f"{shared}/data/trainers/")
     assert [s.steps.tolist() for s in reading.series if s.metric == "val_loss"] == [[1, 3]]
     assert passes(reading, Threshold("val_loss", at_most=1))
+
+
+@pytest.mark.parametrize("form", ROW_FORMATS)
+@pytest.mark.parametrize("settings", [(False, True), ([8, 512], [8, 1024])], ids=["switch", "shape"])
+def test_rows_that_differ_only_by_a_setting_are_each_judged(read, form, settings):
+    source, write = ROW_FORMATS[form]
+    for first in (5.5, 150.5):
+        rows = [{"setting": settings[0], "tps": first}, {"setting": settings[1], "tps": 200.5}]
+        assert passes(read(source("tfevents"), write(rows)), FAST) == (first > 100)

@@ -13,7 +13,7 @@ from seatrial.metrics.rows import NAMING_KEYS, Rows, require_keys, to_label, to_
 # Lightning rewrites its table when a column is added, so a table is read whole each time, up to this size.
 MAX_CSV_BYTES = 4 << 20
 _ALWAYS_TEXT = NAMING_KEYS - {"metric"}
-_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(["null", "none", "na", "n/a", "#n/a", "<na>", "-"])
+_WORDS = {"true": True, "false": False} | dict.fromkeys(["null", "none", "na", "n/a", "#n/a", "<na>", "-"])
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
 # A number, by its decimal mark. The other mark may group its thousands.
 _WITH_MARK = {

@@ -67,6 +67,13 @@ def _is_time(key: str, text: str) -> bool:
     return bool(_TIME.fullmatch(text) or (_TIME_KEY.search(key) and re.search(r"\d", text)))
 
 
+def _is_setting(value: Any) -> bool:
+    """Return whether a value is a switch or a shape, which tells rows with no step apart as text does."""
+    return isinstance(value, bool) or (
+        isinstance(value, list) and all(isinstance(v, int | str) for v in value)
+    )
+
+
 @dataclass
 class _Labels:
     """One key's text in each row, as an index into `texts`, or -1 where the row has none."""
@@ -128,6 +135,7 @@ class Rows:
         self._outer, self._outer_rows = outer, array("q")  # the rows that hold these lists
         self._names: dict[str, _Column] = {}
         self._numeric: set[str] = set()
+        self._settings: set[str] = set()  # the keys of `_texts` that hold no text, and name rows last
 
     def has_step_in(self, keys: Iterable[str]) -> bool:
         return any(key.lower() in self._step_keys for key in keys)
@@ -156,8 +164,11 @@ class Rows:
                 if is_name or is_text:
                     self._texts.setdefault(name, _Labels()).add(self.count, value)
                 number = None if is_name else number
-            if number is not None and name.lower() in _WRITER_KEYS and not isinstance(value, str):
+            elif (number is not None and name.lower() in _WRITER_KEYS) or (
+                not stepped and _is_setting(value)
+            ):
                 self._texts.setdefault(name, _Labels()).add(self.count, value)
+                self._settings.add(name)
             if number is not None:
                 self._numeric.add(name)
             if number is not None or value is None:  # null is also how JavaScript and orjson write NaN
@@ -271,7 +282,8 @@ class Rows:
             _distinct(column.codes[named]) > 1 or (key.lower() in NAMES and (column.codes[named] >= 0).any())
             for key, column in texts.items()
         )
-        optional = sorted((key for key in texts if key not in names), key=lambda key: key in self._numeric)
+        optional = [key for key in texts if key not in names]
+        optional.sort(key=lambda key: key in self._numeric or key in self._settings)
         for key in sorted(optional, key=lambda key: key.lower() not in NAMING_KEYS):
             counts = key.lower() in NAMING_KEYS or (steps is not None and self._splits(texts[key], steps))
             if ((column := texts[key].only(guessed if counts else named)).codes >= 0).any():
