@@ -4,8 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from seatrial.backends.remote.supervisor import Exit, WorkerStatus
 from seatrial.backends.vms.provider import Refused, failure
-from seatrial.backends.vms.worker import Exit, GroupStatus, WorkerStatus
+from seatrial.backends.vms.worker import GroupStatus
 from tests.standins.vms import compute_api, tpu_api
 
 

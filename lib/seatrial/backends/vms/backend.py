@@ -7,10 +7,11 @@ from typing import Any
 
 from seatrial.backends.base import Backend, Finding, Request, Resource, finding_for
 from seatrial.backends.google import Google
+from seatrial.backends.remote.ssh import LoadSecret
 from seatrial.backends.vms.gpu import ExistingVm, Gpus
 from seatrial.backends.vms.monitor import Launcher, Monitor
 from seatrial.backends.vms.provider import NotReady, Provider, Queued
-from seatrial.backends.vms.ssh import LoadSecret, Login, remove_keys, save_keys
+from seatrial.backends.vms.ssh import Login, remove_keys, save_keys
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.tpu import Tpus
 from seatrial.spec.errors import BadInput, InfraError

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.backends.google import GoogleError
+from seatrial.backends.remote.supervisor import Exit, WorkerStatus
 from seatrial.backends.vms import worker
 from seatrial.backends.vms.provider import ApiPauses, NotReady, Provider, Queued, Refused, lost
 from seatrial.backends.vms.ssh import Login, Unreachable
 from seatrial.backends.vms.target import GpuVms, TpuVms
-from seatrial.backends.vms.worker import Exit, GroupStatus, Worker, WorkerStatus, collect
+from seatrial.backends.vms.worker import GroupStatus, Worker, collect
 from seatrial.retry import Pauses
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, HostExit, Interrupted, Output, Phase, Reason, Started, Tick, Waiting

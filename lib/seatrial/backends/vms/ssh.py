@@ -1,24 +1,17 @@
-"""An SSH connection to a worker, with its host key verified and remote.sh at the far end, and kept VMs' key files."""
+"""An SSH connection to a worker, with its host key verified and requests.sh at the far end, and kept VMs' key files."""
 
 import asyncio
 import shlex
 import shutil
-import warnings
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from seatrial import storage
+from seatrial.backends.remote.ssh import OPTIONS, LoadSecret, asyncssh, load_key
+from seatrial.backends.remote.supervisor import with_supervisor
 from seatrial.backends.vms.target import GpuVms, TpuVms
-from seatrial.spec.errors import BadInput, InfraError
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "DSA is deprecated")
-    import asyncssh
-
-LoadSecret = Callable[[str], Awaitable[str]]
 
 CONNECT_SECONDS, REPLY_SECONDS = 20, 120
 _GREETING = b"seatrial-is-listening\n"
@@ -55,13 +48,7 @@ class Login:
     async def key(self) -> asyncssh.SSHKey:
         if self._key is None:
             assert self._secret
-            try:
-                self._key = asyncssh.import_private_key((await self._load_secret(self._secret)).strip())
-            except BadInput as error:
-                raise InfraError(str(error), "config") from None
-            except ValueError:
-                fix = "store the whole file, with its line breaks and no passphrase"
-                raise InfraError(f"secret {self._secret} is not a private SSH key; {fix}", "config") from None
+            self._key = await load_key(self._secret, self._load_secret)
         return self._key
 
 
@@ -81,7 +68,7 @@ class Shell:
                 # The code comes on stdin, so that a test's `pkill -f` matches none of its words.
                 command = ["bash", "-c", 'IFS= read -rd "" code && eval "$code"', "seatrial", login.workload]
                 process = await connection.create_process(f"exec {shlex.join(command)}", encoding=None)
-                process.stdin.write(_code() + b"\0")
+                process.stdin.write(with_supervisor(Path(__file__).with_name("requests.sh")) + b"\0")
                 while (line := await process.stdout.readline()) != _GREETING:  # a profile may print
                     if not line:
                         raise Unreachable(f"its shell ended: {await _stderr_tail(process)}")
@@ -148,15 +135,10 @@ async def _connect(machine: Machine, login: Login) -> asyncssh.SSHClientConnecti
         username=login.user,
         client_keys=[await login.key()],
         known_hosts=(trusted, [], []),
-        preferred_auth="publickey",
-        keepalive_interval=25,
-        keepalive_count_max=1,
-        encryption_algs="^aes128-gcm@openssh.com",  # the cheapest for us
         # Nothing of this machine's own SSH set-up counts.
         config=None,
         agent_path=None,
-        gss_host=None,
-        x509_trusted_certs=None,
+        **OPTIONS,
     )
 
 
@@ -167,11 +149,6 @@ async def _stderr_tail(process: asyncssh.SSHClientProcess[bytes]) -> str:
     except (OSError, asyncssh.Error):
         detail = b""
     return " ".join(detail.decode(errors="replace").split())[-200:] or "the connection closed"
-
-
-@cache
-def _code() -> bytes:
-    return Path(__file__).with_name("remote.sh").read_bytes()
 
 
 async def save_keys(login: Login, machines: Sequence[Machine]) -> list[str]:

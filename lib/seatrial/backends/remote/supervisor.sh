@@ -1,12 +1,12 @@
 # shellcheck shell=bash
-# Seatrial's side of a VM. It arrives on an SSH channel's stdin, and then answers one request a line there.
-# $1 is the workload's name. Times are in microseconds. It needs bash 5.
+# shellcheck disable=SC2154 # the file that follows sets them
+# Runs one host's scripts, on a VM or a Slurm node, and notes how they end. Times are in microseconds.
+# The file that follows this one sets $state, the folder of the notes; $workdir; $disk, a folder on the disk
+# of the log; and $mark, a variable that only this host's scripts have.
 
+((BASH_VERSINFO[0] >= 5)) || { echo "bash 5 is needed, and this is $BASH_VERSION" >&2 && exit 1; }
 their_path=$PATH
 PATH=/usr/bin:/bin
-state=$HOME/.seatrial/$1
-workdir=$state/workdir
-mark=SEATRIAL_WORKLOAD=$1
 read -r boot </proc/sys/kernel/random/boot_id
 exec {silence}<> <(:)
 
@@ -35,10 +35,10 @@ write_once() (
 # A script that fills the disk must not keep us from saying how it ended.
 make_room() { rm -f "$state/spare"; }
 
-# Gives $mount: where the disk of the home folder is mounted.
+# Gives $mount: where the disk of the log is mounted.
 is_disk_full() {
 	local free
-	{ read -r _ && read -r free mount; } < <(df -k --output=avail,target "$HOME") && ((free < 512))
+	{ read -r _ && read -r free mount; } < <(df -k --output=avail,target "$disk") && ((free < 512))
 }
 
 supervisor_lives() {
@@ -246,10 +246,11 @@ supervise() {
 	write_once "done" yes
 }
 
-# What follows the request's line is ended by NULs. If it is cut short, nothing starts.
-on_start() {
-	local timeout=$1 hosts=$2 name text variables=() patterns=() count
-	local -A scripts
+# Reads the scripts, $3 variables and $4 patterns, each ended by a NUL. If they are cut short, nothing starts.
+read_scripts() {
+	local name text count
+	timeout=$1 hosts=$2 variables=() patterns=()
+	declare -gA scripts
 	for name in setup run teardown; do
 		LC_ALL=C IFS= read -rd '' text || exit
 		scripts[$name]=$text
@@ -258,35 +259,6 @@ on_start() {
 		LC_ALL=C IFS= read -rd '' text || exit
 		if ((count < $3)); then variables+=("$text"); else patterns+=("$text"); fi
 	done
-	# On a full disk the scripts would be written in part, and what is left of them might pass.
-	[[ ! -e $state/started ]] && is_disk_full && echo "full $mount" && return
-	(umask 077 && mkdir -p "$state") || exit
-	(set -m && cd && { supervise </dev/null >/dev/null 2>&1 & }) # without -m, scripts would ignore SIGINT
-	for ((count = 0; count < 1000; count++)); do
-		note started
-		[[ $noted != - ]] && echo && return
-		sleep 0.01
-	done
-	echo "cannot write in $state" >&2
-	exit 1
-}
-
-# Writes the next $2 bytes into the workdir's archive, at offset $1. They are read even if the disk is full.
-on_upload() {
-	(umask 077 && mkdir -p "$state") || exit
-	head -c "$2" | { dd of="$state/workdir.tgz" oflag=seek_bytes seek="$1" bs=1M status=none; cat; } >/dev/null 2>&1
-	echo
-}
-
-on_unpack() {
-	local why=
-	if [[ ! -e $state/started ]]; then
-		rm -rf "$workdir"
-		why=$({ mkdir "$workdir" && tar --warning=no-timestamp -xzf "$state/workdir.tgz" -C "$workdir"; } 2>&1) && why= || why=${why:-tar failed}
-		[[ $why ]] && is_disk_full && why="the disk is full at $mount"
-	fi
-	rm -f "$state/workdir.tgz"
-	echo "${why%%$'\n'*}"
 }
 
 read_notes() {
@@ -314,49 +286,4 @@ on_look() {
 	echo "$now $notes$sizes"
 }
 
-# It has no reply, and the next request ends it. An empty line on stderr says that a look would show more.
-on_watch() {
-	local seen=$notes$sizes naps=0
-	until read -rt 0; do
-		nap
-		((++naps % 4)) || read_notes
-		((naps % 20)) || read_sizes
-		[[ $notes$sizes == "$seen" ]] || { echo >&2 && return; }
-	done
-}
-
 on_size() { stat -c %s "$state/$1" 2>/dev/null || echo 0; }
-
-# Exactly as many bytes as were asked for, or the end of the channel.
-on_read() {
-	(($(on_size "$1") >= $2 + $3)) || exit
-	echo
-	dd if="$state/$1" iflag=skip_bytes,count_bytes skip="$2" count="$3" bs=1M status=none || exit
-}
-
-on_note() {
-	write_once "$1" "$2"
-	echo
-}
-
-on_driver() { PATH=$their_path /usr/bin/timeout 20 nvidia-smi </dev/null >/dev/null 2>&1 && echo yes || echo -; }
-
-# Ends the scripts, gives teardown $1 seconds, and removes all that we put here.
-on_clean() {
-	local limit=$((SECONDS + $1))
-	write_once stop deleted
-	while supervisor_lives && ((SECONDS < limit)); do sleep 0.05; done
-	if supervisor_lives; then
-		IFS=, read -r pid _ <<<"$noted"
-		kill -KILL "$pid"
-	fi
-	kill_all
-	rm -rf "$state"
-	rmdir "${state%/*}" 2>/dev/null
-	echo
-}
-
-((BASH_VERSINFO[0] >= 5)) || { echo "bash 5 is needed, and this is $BASH_VERSION" >&2 && exit 1; }
-echo
-echo seatrial-is-listening
-while read -ra request; do "on_${request[0]}" "${request[@]:1}"; done
