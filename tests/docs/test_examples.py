@@ -19,12 +19,11 @@ from blocks import dev
 from seatrial import GkeCluster, Site, Test
 from seatrial.flows.suite import Suite
 from seatrial.plan.build import make_plan
-from tests.docs.pages import PAGES, TUTORIAL, blocks
+from tests.docs.pages import PAGES, RECIPES, TUTORIAL, blocks
 from tests.engine.running import suite_of
 
-EXAMPLES = blocks(
-    "python", "py", pages=[page for page in PAGES if page != TUTORIAL]
-)  # which has its own test
+# Those two pages have tests of their own.
+EXAMPLES = blocks("python", "py", pages=[page for page in PAGES if page not in (TUTORIAL, RECIPES)])
 PRELUDE = """
 from collections.abc import Iterator
 from datetime import timedelta

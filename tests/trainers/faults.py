@@ -10,7 +10,6 @@ import asyncio
 import os
 import random
 import re
-import socket
 import sys
 from contextlib import aclosing
 from datetime import timedelta
@@ -79,13 +78,11 @@ def with_fault(trainer, fault, seed):
         python += " -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     if trainer == "maxtext":
         python, program = 'PYTHONPATH=$PYTHONPATH:$MAXTEXT/src "$MAXTEXT/.venv/bin/python"', MAXTEXT
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        env = ENV | {"COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "NO_GCE_CHECK": "true"}
     return Test(
         name=f"{trainer}-{fault}-{seed}",
         run=f"cd {quote(str(PROGRAMS))} && {python} inject.py {fault} {rank} {step} {program}",
         replicas=RANKS[trainer] if trainer == "jax" else 1,
-        env=env,
+        env=ENV | {"NO_GCE_CHECK": "true"},
         timeout=timedelta(minutes=10),
         stall_timeout=timedelta(seconds=15),
     )

@@ -1,10 +1,12 @@
-"""Five real trainers on the CPU. After `make trainers`: seatrial run tests/trainers/suite.py -p fault=nan"""
+"""The suites of docs/recipes.md, with real trainers on the CPU. `make trainers` installs those."""
 
+import shutil
 from datetime import timedelta
 from pathlib import Path
 from shlex import quote
 
-from seatrial import Csv, Json, JsonLines, JUnit, LogPattern, Test, Threshold, suite
+from seatrial.flows.suite import Suite
+from tests.docs.pages import RECIPES, blocks
 
 PROGRAMS = Path(__file__).with_name("programs")
 BIN = Path(__file__).parents[2] / ".tools/trainers/bin"
@@ -17,38 +19,20 @@ ENV = {
 }
 
 
-@suite(team="seatrial")
-def trainers(fault: str = "none", port: int = 29511):
-    """`fault` is `none`, `nan` or `exit`, and `port` is JAX's coordinator's."""
+def recipes():
+    """Return the one test of each recipe, by the name of its suite."""
+    names = {}
+    for block in blocks("python", pages=[RECIPES]):
+        exec(block.text, names)
+    return {name: next(each.definition.function()) for name, each in names.items() if isinstance(each, Suite)}
 
-    def test(name, command, **fields):
-        run = f"cd {quote(str(PROGRAMS))} && {quote(str(BIN / 'python'))} {command}"
-        env = ENV | {"FAULT": fault, "COORDINATOR": f"127.0.0.1:{port}"}
-        return Test(name=name, run=run, env=env, timeout=timedelta(minutes=4), **fields)
 
-    learns = Threshold("loss", at_most=0.1, min_step=40)
-    yield test("trainer", "with_trainer.py", metrics=[Json("trainer_state.json")], checks=[learns])
-    yield test(
-        "lightning",
-        "with_lightning.py",
-        metrics=[Csv("lightning_logs/*/metrics.csv")],
-        checks=[Threshold("val_loss", at_most=0.1, min_step=39)],
-    )
-    yield test(
-        "torchrun",
-        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 with_torchrun.py",
-        metrics=[JsonLines("rank-*.jsonl")],
-        checks=[learns],
-    )
-    yield test(
-        "jax",
-        "with_jax.py",
-        replicas=2,
-        metrics=[LogPattern(r"step (?P<step>\d+) loss (?P<loss>\S+)")],
-        checks=[learns],
-    )
-    yield test(
-        "pytest",
-        '-m pytest -c /dev/null --noconftest -p no:cacheprovider with_pytest.py --junitxml "$SEATRIAL_OUTPUT/r.xml"',
-        metrics=[JUnit("r.xml")],
-    )
+def recipe(name, folder, bin=BIN, **env):
+    """Return a recipe's test, to run in a folder that has its program."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(PROGRAMS / "task.py", folder)
+    if (program := PROGRAMS / f"with_{name}.py").exists():
+        shutil.copy(program, folder / ("test_model.py" if name == "unit" else "train.py"))
+    test, start = recipes()[name], f'cd {quote(str(folder))}; PATH={quote(str(bin))}:"$PATH"\n'
+    setup = test.setup and start + test.setup
+    return test.replace(run=start + test.run, setup=setup, env=ENV | env, timeout=timedelta(minutes=5))

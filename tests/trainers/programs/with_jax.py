@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 from task import FEATURES, STEPS, batch, has_fault
 
 host, hosts = int(os.environ["SEATRIAL_HOST_INDEX"]), int(os.environ["SEATRIAL_HOST_COUNT"])
-coordinator = os.environ["COORDINATOR"]
+coordinator = os.environ["SEATRIAL_COORDINATOR"]
 jax.distributed.initialize(coordinator, hosts, host, coordinator_bind_address=coordinator)
 
 
