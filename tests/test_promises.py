@@ -24,12 +24,12 @@ MODELS = {
 
 # Each is a promise for ever: think before you add one, and remove none.
 PUBLIC = """
-    suite Test Result BadInput Check Source GkeOptions VmOptions
+    suite Test Result BadInput Check Source KubernetesOptions GkeOptions VmOptions
     provision run_workload validate_metrics cleanup provisioned run_test
     wait_for_log interrupt TestFailed Evidence LogContains
     TensorBoard JsonLines LogPattern Threshold Golden SameAs NoRegression find_changes triage Rule
     Csv Json JUnit find_regressions
-    Site Local GkeCluster NodePool TpuVms GpuVms SqliteHistory BigQueryHistory
+    Site Local KubernetesCluster GkeCluster NodePool TpuVms GpuVms SqliteHistory BigQueryHistory
     Accelerator
     Target Backend Workload Resource Finding InfraError Waiting Started Output HostExit Interrupted Tick
     janitor revive digest bisect results

@@ -3,6 +3,7 @@ from .backends.base import Finding as Finding
 from .backends.base import Resource as Resource
 from .backends.gke.target import GkeCluster as GkeCluster
 from .backends.gke.target import NodePool as NodePool
+from .backends.kubernetes.target import KubernetesCluster as KubernetesCluster
 from .backends.local.backend import Local as Local
 from .backends.vms.target import GpuVms as GpuVms
 from .backends.vms.target import TpuVms as TpuVms
@@ -40,6 +41,7 @@ from .spec.events import Started as Started
 from .spec.events import Tick as Tick
 from .spec.events import Waiting as Waiting
 from .spec.options import GkeOptions as GkeOptions
+from .spec.options import KubernetesOptions as KubernetesOptions
 from .spec.options import VmOptions as VmOptions
 from .spec.result import Result as Result
 from .spec.result import TestFailed as TestFailed

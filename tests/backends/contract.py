@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from seatrial import GkeOptions, HostExit, Interrupted, Output
+from seatrial import HostExit, Interrupted, KubernetesOptions, Output
 from seatrial.engine.hook import DUMP
 from seatrial.engine.prelude import Reports, with_prelude
 from seatrial.engine.timeouts import Timeouts
@@ -92,7 +92,7 @@ class RestartContract(InterruptContract):
     """
 
     async def test_all_hosts_start_over_after_an_interrupt(self, backend, connect, start):
-        workload = await start(self.RESUMES, hosts=2, options=GkeOptions(max_restarts=1))
+        workload = await start(self.RESUMES, hosts=2, options=KubernetesOptions(max_restarts=1))
         first = await follow(backend, workload, stop=lambda events: printed(events).count(b"saved") == 2)
         assert await backend.interrupt(workload, 1)
         events = await follow(connect(), workload, {each.log: each.cursor for each in only(Output, first)})
@@ -106,6 +106,8 @@ class RestartContract(InterruptContract):
 
     @pytest.mark.parametrize(("code", "starts"), [(42, 2), (1, 1)])
     async def test_only_some_exit_codes_restart_and_only_so_often(self, run, tmp_path, code, starts):
-        events = await run(f"echo >> {tmp_path}/starts; exit {code}", options=GkeOptions(max_restarts=1))
+        events = await run(
+            f"echo >> {tmp_path}/starts; exit {code}", options=KubernetesOptions(max_restarts=1)
+        )
         assert ([exit.code for exit in only(HostExit, events)], only(Interrupted, events)) == ([code], [])
         assert (tmp_path / "starts").read_text() == "\n" * starts

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from seatrial.backends.http import HttpError
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 
@@ -20,14 +21,6 @@ BACKOFF = Backoff(first=0.5, tries=6)
 MEMBER = '--member "serviceAccount:$ACCOUNT"'
 
 
-class HttpError(InfraError):
-    """An error response. It is worth a retry if its status, or the caller, says that it is transient."""
-
-    def __init__(self, status: int, message: str, transient: bool = False) -> None:
-        self.status, transient = status, transient or status in (408, 429, 500, 502, 503, 504)
-        super().__init__(message, "network" if transient else "config", retry=transient)
-
-
 class GoogleError(HttpError):
     """An error response from a Google API."""
 
@@ -38,16 +31,6 @@ class GoogleError(HttpError):
             self.detail = response.text[:500]
         status, asked = response.status_code, f"{response.request.method} {response.url.path}"
         super().__init__(status, f"{asked} gave {status}: {self.detail}")
-
-
-@contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    """Suppress the error responses that have one of these statuses."""
-    try:
-        yield
-    except HttpError as error:
-        if error.status not in statuses:
-            raise
 
 
 def on_project(project: str, role: str, member: str = MEMBER) -> str:

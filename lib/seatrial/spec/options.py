@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
 from seatrial.spec.base import Listed, Script, Spec
 
 Json = dict[str, Any]
+Defaults = TypeVar("Defaults", bound="_Options")
 
 MAX_BYTES, MAX_DEPTH, MAX_OBJECTS = 1_000_000, 32, 50  # etcd stores no object of over 1.5 MB
 # A workload's name, of up to 39 characters, and a hyphen go before it, and some kinds allow only 63.
@@ -171,10 +172,21 @@ Glob = Annotated[str, shaped(r"[^\0\n\r]{1,1000}", "give one glob, as in 'logs/*
 class _Options(Spec):
     """The base of all options. None means "not set here", which survives being stored."""
 
-    def over(self, defaults: Self) -> Self:
-        return defaults.model_copy(update=self.model_dump(exclude_none=True))
+    def over(self, defaults: Defaults) -> Defaults:
+        return defaults.model_copy(update=self.model_dump(exclude={"kind"}, exclude_none=True))
 
 
+class KubernetesOptions(_Options):
+    """A test's options on any Kubernetes cluster. See docs/gke.md for each field."""
+
+    kind: Literal["kubernetes"] = "kubernetes"
+    priority: KubernetesName | None = None
+    max_restarts: int | None = Field(default=None, ge=0, le=100)
+    objects: Objects | None = None
+    pod_patch: PodPatch | None = None
+
+
+# No subclass of those, since stored fingerprints go by the order of its fields.
 class GkeOptions(_Options):
     """A test's options on GKE. See docs/gke.md for each field."""
 
@@ -204,4 +216,4 @@ class VmOptions(_Options):
     teardown: Script | None = None
 
 
-Options = Annotated[GkeOptions | VmOptions, Field(discriminator="kind")]
+Options = Annotated[KubernetesOptions | GkeOptions | VmOptions, Field(discriminator="kind")]

@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from seatrial import GkeOptions
+from seatrial.backends.gke.pool import GKE_API
 from seatrial.backends.google import Google
-from seatrial.backends.kubernetes import api
+from seatrial.backends.kubernetes import access, api
 from seatrial.retry import Backoff
 from seatrial.site.block import Site
 from seatrial.spec.errors import InfraError
@@ -40,7 +41,7 @@ class TestInCluster(OnCluster):
         monkeypatch.delenv("KUBECONFIG")
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(urlsplit(cluster.proxy.url).port))
-        monkeypatch.setattr(api, "SERVICE_ACCOUNT", tmp_path)
+        monkeypatch.setattr(access, "SERVICE_ACCOUNT", tmp_path)
         (tmp_path / "ca.crt").write_bytes(cluster.ca_file.read_bytes())
         (tmp_path / "token").write_text(account())
         return tmp_path / "token"
@@ -95,7 +96,7 @@ async def refusal(target):
 
 async def test_outside_a_pod_and_with_a_broken_kubeconfig(cluster, monkeypatch, tmp_path):
     monkeypatch.delenv("KUBECONFIG", raising=False)
-    monkeypatch.setattr(api, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(access, "SERVICE_ACCOUNT", tmp_path)
     assert "no service account here" in await refusal(target_on(cluster))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
     (tmp_path / "config").write_text("token: hunter2: [")
@@ -123,7 +124,7 @@ async def test_the_gke_api_and_a_token_that_is_refreshed(cluster, account, by_na
         if by_name:
             monkeypatch.setenv("SSL_CERT_FILE", str(cluster.ca_file))
             gke.dns["allowExternalTraffic"], gke.endpoint = True, None
-        google = Google(tokens.credentials, {api.GKE_API: gke.url, gke.dns["endpoint"]: cluster.proxy.url})
+        google = Google(tokens.credentials, {GKE_API: gke.url, gke.dns["endpoint"]: cluster.proxy.url})
         backend = backend_for("sample", target_on(cluster, in_cluster=False), lambda: google)
         await backend.owned()
         tokens.lifetime = 60  # google-auth takes that for expired

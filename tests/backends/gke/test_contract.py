@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.contract import BackendContract, InterruptContract, RestartContract
+from tests.backends.contract import BackendContract, RestartContract
 from tests.backends.gke.on_cluster import IMAGE, OnCluster
 
 
@@ -11,15 +11,11 @@ class TestJobSet(OnCluster, BackendContract, RestartContract):
 
 
 class TestPlainJob(OnCluster):
-    """Only the cases in which a Job differs from a JobSet."""
+    """Only what differs from a JobSet, and from the Job of a KubernetesCluster."""
 
     settings = {"jobset": False, "queue": None}  # noqa: RUF012
 
     test_hosts = BackendContract.test_each_host_knows_its_place
-    test_failure = BackendContract.test_one_host_of_four_fails_the_workload
-    test_adoption = BackendContract.test_provision_adopts_before_during_and_after
-    test_delete = BackendContract.test_delete_can_be_repeated_from_anywhere
-    test_interrupt = InterruptContract.test_a_host_that_is_interrupted_is_the_tests_own_exit
 
     def fields_for(self, hosts):
         self.cluster.add_nodes("a100-40gb-8", hosts, pool=f"gpus-{len(self.cluster.list('Node'))}")

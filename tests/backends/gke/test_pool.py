@@ -6,8 +6,8 @@ import pytest
 
 from seatrial.backends import google
 from seatrial.backends.gke import pool
+from seatrial.backends.gke.pool import GKE_API
 from seatrial.backends.gke.target import NodePool
-from seatrial.backends.kubernetes.api import GKE_API
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
 from tests.backends.contract import codes, follow, until

@@ -28,6 +28,7 @@ Hardware and images. A cluster starts with no node, and no image but the sidecar
     cluster.add_nodes(accelerator, count=1, pool=None, labels=None, topology=None) -> node names
         "v4-8": `count` slices, a pool each (POOL, or POOL-0, POOL-1, ...). "h100-80gb-8": `count` nodes.
         "n2-standard-64-1": `count` times that many hosts. Pathways needs add_nodes("n2-standard-64-1", pool="cpu-np").
+    cluster.add_node(resources, labels=None) -> name     of no provider, with a taint for each resource
     cluster.remove_nodes(pool)
     cluster.add_image(name, folder=None, command=None, entrypoint=(), env=None)
         Containers start in `folder` (default: an empty one), with its bin/ first on PATH. A name with no tag
@@ -43,7 +44,8 @@ Containers are processes of this machine, and see its files, such as `tmp_path`.
     As for a real PID 1, SIGTERM does nothing to a main process that has no handler for it.
     cluster.max_grace = 1       cuts every grace period to that many seconds (default: None)
     cluster.lift_gates = False  leaves gke.io/topology-aware-auto-* scheduling gates in place
-    stdout and stderr are one pipe. Lines that are read together share a timestamp. There is no DNS.
+    stdout and stderr are one pipe. Lines that are read together share a timestamp. There is no DNS, but a
+    variable that is a peer's HOST.SUBDOMAIN:PORT becomes 127.0.0.1:PORT, if the pod could have looked it up.
 
 Kueue admits at once, unless told otherwise. It chooses no flavor, and never preempts by itself.
     cluster.set_quota({"google.com/tpu": 8}, queue=...)   creates the queue if need be. Gives Kueue's "insufficient

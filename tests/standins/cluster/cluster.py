@@ -159,6 +159,11 @@ class Cluster(Admin):
                 self.create(nodes.node(name, all_labels, resources, self.background.port))
         return names
 
+    def add_node(self, resources, labels=None):
+        name, self.node_count = f"node-{self.namespace}-{self.node_count}", self.node_count + 1
+        self.create(nodes.node(name, labels or {}, {"cpu": "64"} | resources, self.background.port))
+        return name
+
     def remove_nodes(self, pool):
         for node in self.list("Node", f"{nodes.POOL}={pool}"):
             self.remove_node(node)

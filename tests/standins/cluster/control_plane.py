@@ -76,6 +76,7 @@ class ControlPlane:
             f"--etcd-servers=http://127.0.0.1:{self.etcd_port} --secure-port={self.port} --cert-dir=.",
             "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none",
             "--tls-cert-file=ca.crt --tls-private-key-file=server.key --token-auth-file=tokens.csv",
+            "--client-ca-file=ca.crt",
             "--authorization-mode=RBAC --allow-privileged=true --service-cluster-ip-range=10.96.0.0/16",
             "--service-account-key-file=server.key --service-account-signing-key-file=server.key",
             "--service-account-issuer=https://127.0.0.1 --kubelet-preferred-address-types=InternalIP",

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from asyncio.subprocess import PIPE, STDOUT
 from collections import namedtuple
 from contextlib import suppress
@@ -89,7 +90,7 @@ class Container:
         )
         argv = (command or list(image.entrypoint)) + args
         run = Run(pod.name, self.name, self.spec["image"], pod.spec["nodeName"], argv, env | given)
-        env |= {name: relocate(value, places) for name, value in given.items()}
+        env |= {name: await pod.resolve(relocate(value, places)) for name, value in given.items()}
         self.place = {"env": env, "cwd": folder}  # for `kubectl exec`
         return run, launch([relocate(str(word), places) for word in image.command or argv], env, folder)
 
@@ -235,6 +236,13 @@ class Pod:
             status["containerStatuses"] = [container.status() for container in self.mains]
             if not self.silent:
                 await self.agent.api.set_pod_status(self.object, status)
+
+    async def resolve(self, value):
+        """Stand in for the cluster's DNS, in a variable that is a peer's HOST.SUBDOMAIN:PORT."""
+        peer = re.fullmatch(rf"([\w-]+)-\d+\.{self.spec.get('subdomain')}(:\d+)", value)
+        has_dns = not self.spec.get("hostNetwork") or self.spec["dnsPolicy"] == "ClusterFirstWithHostNet"
+        is_known = peer and has_dns and await self.agent.api.call("GET", "Job", peer[1])
+        return f"127.0.0.1{peer[2]}" if is_known else value
 
     async def credentials(self, container):
         """What stands in for the ServiceAccount's volume, whose real path is not ours to write."""

@@ -5,60 +5,82 @@ Under Pathways the test runs once, on a CPU node, and drives workers on the TPUs
 
 import json
 
+from seatrial.backends.gke.target import RACKS, GkeCluster
 from seatrial.backends.kubernetes.manifests import labels
 from seatrial.backends.kubernetes.manifests.container import (
     ENDED_FOLDER,
-    PATHWAYS_HEAD,
-    SLICE_JOB,
     Json,
     Shape,
     annotation,
     literal,
+    mounts,
     own_container,
+    shared_memory,
+    tolerate,
     variables,
 )
+from seatrial.backends.kubernetes.manifests.objects import job
+from seatrial.spec.options import GkeOptions
+from seatrial.spec.workload import Workload
 
 GKE = "cloud.google.com/"
 POOL = f"{GKE}gke-nodepool"
 TPU = "google.com/tpu"
+SLICE_JOB, PATHWAYS_HEAD = "slice-job", "pathways-head"
 _BILLING = {"spot": f"{GKE}gke-spot", "flex_start": f"{GKE}gke-flex-start"}
+_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+
+
+class GkeShape(Shape):
+    """A workload as xpk divides it: one Job for all GPU nodes, and otherwise one for each slice."""
+
+    cluster: GkeCluster
+    options: GkeOptions
+
+    def __init__(self, workload: Workload, cluster: GkeCluster) -> None:
+        super().__init__(workload, cluster)
+        assert workload.test.hardware
+        self.hardware, self.env = workload.test.hardware, workload.env
+        self.topology = self.options.topology or self.hardware.topology
+        self.job = PATHWAYS_HEAD if self.options.pathways else SLICE_JOB
+        if self.hardware.kind != "gpu":
+            self.jobs, self.pods_per_job = workload.test.replicas, self.hardware.hosts
+        self.privileged = cluster.takes_whole_nodes(workload.test)
+        # A cluster without xpk's queue lacks its priority classes too.
+        self.priority = self.priority or (cluster.queue and "medium")
+        self.labels |= {labels.NODE_POOL: cluster.node_pool.name} if cluster.node_pool else {}
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.options.pathways else super().hosts
+
+    def test_pod(self) -> Json:
+        by_kind = {"tpu": tpu_pod, "gpu": gpu_pod, "cpu": cpu_pod}
+        return head_pod(self) if self.options.pathways else by_kind[self.hardware.kind](self)
+
+    def adapt(self, jobset: Json) -> None:
+        spec = jobset["spec"]
+        if self.options.pathways:
+            [head] = spec["replicatedJobs"]
+            head["replicas"] = 1
+            head["template"]["metadata"] = {"annotations": {_EXCLUSIVE: "kubernetes.io/hostname"}}
+            head["template"]["spec"] |= {"parallelism": 1, "completions": 1}
+            workers = job(self, worker_pod(self)) | {"backoffLimit": 4 * self.pods_per_job}
+            template = {"metadata": {"annotations": {_EXCLUSIVE: POOL}}, "spec": workers}
+            spec["replicatedJobs"].append({"name": WORKER, "replicas": self.jobs, "template": template})
+            spec["startupPolicy"] = {"startupPolicyOrder": "InOrder"}
+            spec["successPolicy"]["targetReplicatedJobs"] = [PATHWAYS_HEAD]
+        elif self.hardware.kind != "gpu":
+            jobset["metadata"]["annotations"] = {_EXCLUSIVE: POOL}
 
 
 def host_paths(paths: dict[str, str]) -> list[Json]:
     return [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()]
 
 
-def mounts(paths: dict[str, str]) -> list[Json]:
-    return [{"name": volume, "mountPath": path} for volume, path in paths.items()]
-
-
-def shared_memory(limit: str | None = None) -> Json:
-    return {"name": "dshm", "emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
-
-
-def our_labels(shape: Shape) -> dict[str, str]:
-    ours = {labels.SITE: shape.workload.site, labels.WORKLOAD: shape.workload.name}
-    return ours | ({labels.NODE_POOL: shape.cluster.node_pool.name} if shape.cluster.node_pool else {})
-
-
-def pod(shape: Shape, spec: Json, annotations: Json | None = None) -> Json:
-    cluster = shape.cluster
-    common: Json = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 30}
-    if cluster.jobset:
-        common["dnsPolicy"] = "ClusterFirstWithHostNet"
-    else:
-        common["subdomain"] = shape.workload.name
-    # A cluster without xpk's queue lacks its priority classes too.
-    if priority := shape.options.priority or (cluster.queue and "medium"):
-        common["priorityClassName"] = priority
-    account = {"serviceAccountName": cluster.service_account} if cluster.service_account else {}
-    metadata = {"labels": our_labels(shape)} | ({"annotations": annotations} if annotations else {})
-    return {"metadata": metadata, "spec": common | spec | account}
-
-
-def placement(shape: Shape, selector: Json, *tolerations: Json) -> Json:
+def placement(shape: GkeShape, selector: Json, *tolerations: Json) -> Json:
     """Return the hardware's node selector and tolerations, with those of the target's pool and billing."""
-    cluster, selector, tolerated = shape.cluster, dict(selector), list(tolerations)
+    cluster, selector, tolerated = shape.cluster, selector | shape.hardware.node_selector, list(tolerations)
     if cluster.node_pool:
         selector[POOL] = cluster.node_pool.name
     if cluster.reservation:
@@ -71,15 +93,11 @@ def placement(shape: Shape, selector: Json, *tolerations: Json) -> Json:
     return {name: value for name, value in (("nodeSelector", selector), ("tolerations", tolerated)) if value}
 
 
-def tolerate(key: str) -> Json:
-    return {"key": key, "operator": "Exists"}
-
-
-def jobset_variables(shape: Shape, job: str = SLICE_JOB) -> Json:
+def jobset_variables(shape: GkeShape, job: str = SLICE_JOB) -> Json:
     return {"JOBSET_NAME": shape.workload.name, "REPLICATED_JOB_NAME": job} if shape.cluster.jobset else {}
 
 
-def tpu_placement(shape: Shape) -> Json:
+def tpu_placement(shape: GkeShape) -> Json:
     tpu = shape.hardware
     selector = {f"{GKE}gke-tpu-accelerator": tpu.label, f"{GKE}gke-tpu-topology": shape.topology}
     if tpu.family in ("tpu7", "tpu7x") and tpu.hosts > 1:
@@ -87,15 +105,12 @@ def tpu_placement(shape: Shape) -> Json:
     return placement(shape, selector, tolerate(TPU))
 
 
-def tpu_pod(shape: Shape) -> Json:
-    count = len(shape.containers)
-    limits = {TPU: shape.hardware.chips_per_host // count}
-    return _slice_pod(
-        shape, tpu_placement(shape), [own_container(shape, {}, limits, n) for n in range(count)]
-    )
+def tpu_pod(shape: GkeShape) -> Json:
+    containers = [own_container(shape, {}, shape.limits, n) for n in range(len(shape.containers))]
+    return _slice_pod(shape, tpu_placement(shape), containers)
 
 
-def cpu_pod(shape: Shape) -> Json:
+def cpu_pod(shape: GkeShape) -> Json:
     env = jobset_variables(shape) | {
         "JOB_INDEX": annotation(labels.JOB_INDEX) if shape.cluster.jobset else 0,
         "JOB_COMPLETION_INDEX": annotation(labels.COMPLETION_INDEX),
@@ -103,17 +118,15 @@ def cpu_pod(shape: Shape) -> Json:
         "JAX_PROCESS_COUNT": shape.hosts,
         "JAX_COORDINATOR_ADDRESS": shape.first_pod,
     }
-    # The rest is left for the node's own pods.
-    container = own_container(shape, env, {"cpu": (shape.hardware.vcpus or 0) * 95 // 100 or "500m"})
     where = placement(shape, {})
-    if not shape.cluster.node_pool:
+    if not (shape.cluster.node_pool or shape.hardware.node_selector):
         term = {"matchExpressions": [{"key": POOL, "operator": "NotIn", "values": ["default-pool"]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
         where["affinity"] = {"nodeAffinity": required}
-    return _slice_pod(shape, where, [container])
+    return _slice_pod(shape, where, [own_container(shape, env, shape.limits)])
 
 
-def _slice_pod(shape: Shape, where: Json, containers: list[Json]) -> Json:
+def _slice_pod(shape: GkeShape, where: Json, containers: list[Json]) -> Json:
     volumes, paths = [shared_memory()], {"dshm": "/dev/shm"}
     if shape.options.ramdisk:
         driver = "multitier" if shape.cluster.multi_tier_checkpointing else "phase1"
@@ -123,8 +136,8 @@ def _slice_pod(shape: Shape, where: Json, containers: list[Json]) -> Json:
         volumes.append({"name": "seatrial-ended", "emptyDir": {}})
         paths["seatrial-ended"] = ENDED_FOLDER
     containers = [container | {"volumeMounts": mounts(paths)} for container in containers]
-    return pod(
-        shape, where | {"hostNetwork": shape.cluster.jobset, "containers": containers, "volumes": volumes}
+    return shape.pod(
+        where | {"hostNetwork": shape.cluster.jobset, "containers": containers, "volumes": volumes}
     )
 
 
@@ -135,7 +148,7 @@ _PROXY_PORT, _MANAGER_PORT, _WORKER_PORT = 29000, 29001, 29005
 _TMP = {"name": "shared-tmp", "hostPath": {"path": "/tmp", "type": "DirectoryOrCreate"}}
 
 
-def head_pod(shape: Shape) -> Json:
+def head_pod(shape: GkeShape) -> Json:
     head, family = shape.first_pod, shape.hardware.family
     proxy = _server(
         shape,
@@ -172,7 +185,7 @@ def head_pod(shape: Shape) -> Json:
     return _pod(shape, spec, own)
 
 
-def worker_pod(shape: Shape) -> Json:
+def worker_pod(shape: GkeShape) -> Json:
     head = shape.first_pod
     worker = _server(
         shape,
@@ -190,18 +203,25 @@ def worker_pod(shape: Shape) -> Json:
             "MEGASCALE_COORDINATOR_ADDRESS": head,
             "PATHWAYS_HEAD": head,
         },
-        limits={TPU: shape.hardware.chips_per_host},
+        limits=shape.limits,
     )
     return _pod(shape, tpu_placement(shape) | {"restartPolicy": "OnFailure"}, worker)
 
 
-def _pod(shape: Shape, spec: Json, container: Json) -> Json:
+def _pod(shape: GkeShape, spec: Json, container: Json) -> Json:
     container = container | {"volumeMounts": mounts({"shared-tmp": "/tmp"})}
-    return pod(shape, spec | {"hostNetwork": True, "containers": [container], "volumes": [_TMP]})
+    return shape.pod(spec | {"hostNetwork": True, "containers": [container], "volumes": [_TMP]})
 
 
 def _server(
-    shape: Shape, name: str, *, image: str = "server", ports: list[int], flags: Json, env: Json, limits: Json
+    shape: GkeShape,
+    name: str,
+    *,
+    image: str = "server",
+    ports: list[int],
+    flags: Json,
+    env: Json,
+    limits: Json,
 ) -> Json:
     flags = {"server_port": ports[0], "gcs_scratch_location": f"{shape.workload.output}pathways"} | flags
     return {
@@ -215,7 +235,6 @@ def _server(
     }
 
 
-GPU = "nvidia.com/gpu"
 _ON_HOST = "/home/kubernetes/bin"
 _NVIDIA = "/usr/local/nvidia"
 _LIBRARY_PATH = {"LD_LIBRARY_PATH": f"{_NVIDIA}/lib64"}
@@ -252,11 +271,11 @@ if [ -f gpu_multi_process_run.sh ]; then
 fi"""
 
 
-def gpu_pod(shape: Shape) -> Json:
+def gpu_pod(shape: GkeShape) -> Json:
     network = shape.hardware.gpu_network
     if network is None or not shape.cluster.jobset:
-        plain = {"hostNetwork": shape.cluster.jobset, "volumes": [shared_memory()]}
-        return pod(shape, _spec(shape, {}, {}) | plain)
+        plain = {"hostNetwork": shape.privileged, "volumes": [shared_memory()]}
+        return shape.pod(_spec(shape, {}, {}) | plain)
     if network == "rdma":
         return _rdma(shape)
     if shape.cluster.legacy_gpu_layout:
@@ -264,7 +283,7 @@ def gpu_pod(shape: Shape) -> Json:
     return _tcpx(shape) if network == "tcpx" else _tcpxo(shape)
 
 
-def _spec(shape: Shape, env: Json, paths: dict[str, str], prelude: str = "") -> Json:
+def _spec(shape: GkeShape, env: Json, paths: dict[str, str], prelude: str = "") -> Json:
     gpus = shape.hardware
     env = {
         **jobset_variables(shape),
@@ -277,29 +296,32 @@ def _spec(shape: Shape, env: Json, paths: dict[str, str], prelude: str = "") -> 
         **env,
     }
     if "USE_GPUDIRECT" in env and (profile := _NCCL_PROFILES.get(gpus.gpu_network or "")):
-        names = " ".join(shape.workload.env)
+        names = " ".join(shape.env)
         prelude = _NCCL.format(profile=profile, libraries=f"{_NVIDIA}/lib64", names=names) + prelude
-    container = own_container(shape, env, {GPU: gpus.chips}, prelude=prelude)
+    container = own_container(shape, env, shape.limits, prelude=prelude)
     container["volumeMounts"] = mounts(paths | {"dshm": "/dev/shm"})
-    tolerations = [tolerate(GPU), _USER_WORKLOAD] if "USE_GPUDIRECT" in env else [tolerate(GPU)]
-    selector = {f"{GKE}gke-accelerator": gpus.label}
-    if gpus.family == "gb200":
-        selector[f"{GKE}placement-policy-name"] = f"gb200-4-{gpus.topology}-placement-policy"
+    tolerations = [tolerate(key) for key in shape.limits]
+    if "USE_GPUDIRECT" in env or (shape.cluster.jobset and not shape.privileged):
+        tolerations.append(_USER_WORKLOAD)
+    if gpus.family in RACKS:
         tolerations.append(_ARM)
+    policy = gpus.topology and f"{gpus.family}-4-{gpus.topology}-placement-policy"
+    selector = {f"{GKE}gke-accelerator": gpus.label, f"{GKE}placement-policy-name": policy}
+    selector = {key: value for key, value in selector.items() if value and not gpus.node_selector}
     spec = placement(shape, selector, *tolerations) | {"containers": [container]}
     if shape.cluster.topology_scheduler:
         spec["schedulingGates"] = [{"name": f"gke.io/topology-aware-auto-{shape.workload.name}"}]
     return spec
 
 
-def _rdma(shape: Shape) -> Json:
+def _rdma(shape: GkeShape) -> Json:
     paths = {"libraries": _NVIDIA, "gib": "/usr/local/gib"}
     spec = _spec(shape, {"USE_GPUDIRECT": "rdma", **_LIBRARY_PATH}, paths)
     on_host = host_paths({"libraries": f"{_ON_HOST}/nvidia", "gib": f"{_ON_HOST}/gib"})
-    return pod(shape, spec | {"volumes": [*on_host, shared_memory()]}, _interfaces(shape))
+    return shape.pod(spec | {"volumes": [*on_host, shared_memory()]}, _interfaces(shape))
 
 
-def _tcpx(shape: Shape) -> Json:
+def _tcpx(shape: GkeShape) -> Json:
     libraries = {"libraries": f"{_NVIDIA}/lib64"}
     command = [*_TCPX.split(), "--uds_path", "/run/tcpx", "--setup_param", '"--verbose 128 2 0 "']
     paths = libraries | {"tcpx-socket": "/run/tcpx"} | _KERNEL_PATHS
@@ -309,7 +331,7 @@ def _tcpx(shape: Shape) -> Json:
     return _with_sidecar(shape, spec, daemon, on_host, ["NET_ADMIN"], _DEVICES)
 
 
-def _tcpxo(shape: Shape) -> Json:
+def _tcpxo(shape: GkeShape) -> Json:
     paths = {"libraries": _NVIDIA} | _KERNEL_PATHS
     daemon = _daemon("tcpxo-daemon", _TCPXO_IMAGE, ["/bin/sh", "-ec", _TCPXO], paths)
     env = {"USE_GPUDIRECT": "tcpxo", "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY": _APERTURE, **_LIBRARY_PATH}
@@ -319,7 +341,7 @@ def _tcpxo(shape: Shape) -> Json:
     return _with_sidecar(shape, spec, daemon, on_host, rights, devices)
 
 
-def _legacy(shape: Shape) -> Json:
+def _legacy(shape: GkeShape) -> Json:
     """Return xpk 0.4's pod: the host's network, and a daemon container that ends when a file appears."""
     tcpx = shape.hardware.gpu_network == "tcpx"
     paths = {"libraries": f"{_NVIDIA}/lib64", "ended": "/usr/share/workload"}
@@ -335,10 +357,10 @@ def _legacy(shape: Shape) -> Json:
     script = f"{start} &\nuntil [ -e {ended} ]; do sleep 1; done"
     daemon = _daemon(name, image, ["bash", "-c", script], paths) | {"securityContext": {"privileged": True}}
     env = {"USE_GPUDIRECT": "tcpx" if tcpx else "fastrak", **_LIBRARY_PATH}
-    launch = _LAUNCH.format(names=" ".join(shape.workload.env))
+    launch = _LAUNCH.format(names=" ".join(shape.env))
     spec = _spec(shape, env, paths, f"trap '{{ : >{ended}; }} 2>/dev/null' EXIT\n{launch}")
     spec["containers"].insert(0, daemon)
-    return pod(shape, spec | {"hostNetwork": True, "volumes": volumes})
+    return shape.pod(spec | {"hostNetwork": True, "volumes": volumes})
 
 
 def _daemon(name: str, image: str, command: list[str], paths: dict[str, str]) -> Json:
@@ -353,15 +375,15 @@ def _daemon(name: str, image: str, command: list[str], paths: dict[str, str]) ->
 
 
 def _with_sidecar(
-    shape: Shape, spec: Json, daemon: Json, on_host: dict[str, str], rights: list[str], devices: list[str]
+    shape: GkeShape, spec: Json, daemon: Json, on_host: dict[str, str], rights: list[str], devices: list[str]
 ) -> Json:
     sidecar = daemon | {"restartPolicy": "Always", "securityContext": {"capabilities": {"add": rights}}}
     volumes = [*host_paths(on_host | {"sys": "/sys", "proc-sys": "/proc/sys"}), shared_memory("128Gi")]
     given = {f"devices.gke.io/container.{daemon['name']}": "".join(f"- path: /dev/{d}\n" for d in devices)}
-    return pod(shape, spec | {"initContainers": [sidecar], "volumes": volumes}, given | _interfaces(shape))
+    return shape.pod(spec | {"initContainers": [sidecar], "volumes": volumes}, given | _interfaces(shape))
 
 
-def _interfaces(shape: Shape) -> Json:
+def _interfaces(shape: GkeShape) -> Json:
     networks = shape.cluster.networks or ("default", "vpc1", "vpc2", "vpc3", "vpc4")  # only A3 may name none
     interfaces = [{"interfaceName": f"eth{n}", "network": network} for n, network in enumerate(networks)]
     return {

@@ -14,16 +14,21 @@ from contextlib import asynccontextmanager, suppress
 
 from seatrial.backends.gke.target import GkeCluster, NodePool
 from seatrial.backends.google import Google, GoogleError
-from seatrial.backends.kubernetes.api import GKE_API, Json, cluster_path
+from seatrial.backends.kubernetes.api import Json
 from seatrial.backends.kubernetes.watch import stop
 from seatrial.retry import Backoff, Pauses, poll
 from seatrial.spec.errors import InfraError
 
+GKE_API = "container.googleapis.com"
 BUSY, OPERATION = Backoff(first=5, factor=1), Backoff(first=0.1, longest=5, factor=1.25)
 OPERATION_SECONDS = 30 * 60.0
 # How long a delete waits for GKE to take its request, and how often a waiting workload repeats its own.
 DELETE_SECONDS, AGAIN_SECONDS = 5.0, 60.0
 _BUSY = re.compile(r"operation|being (created|updated)", re.IGNORECASE)
+
+
+def cluster_path(cluster: GkeCluster) -> str:
+    return f"v1/projects/{cluster.project}/locations/{cluster.location}/clusters/{cluster.name}"
 
 
 class PoolScaler:

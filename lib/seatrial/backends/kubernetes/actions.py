@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import shlex
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Self
@@ -10,12 +9,12 @@ from typing import Self
 from pydantic import BaseModel
 
 from seatrial.backends.base import check_host
-from seatrial.backends.gke.target import GkeCluster
-from seatrial.backends.google import ignoring
+from seatrial.backends.http import ignoring
 from seatrial.backends.kubernetes.api import BACKOFF, Kube
 from seatrial.backends.kubernetes.hosts import Host, HostGroup, first_fault
 from seatrial.backends.kubernetes.logs import EndReport
 from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.target import Cluster
 from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache, condition, parse_time
 from seatrial.retry import with_retries
 from seatrial.spec.errors import is_retryable
@@ -63,7 +62,7 @@ async def execute(
 async def keep(kube: Kube, kind: str, workload: Workload, until: datetime) -> list[str]:
     """Move the deadline of the workload's Jobs to `until`, and return a `kubectl exec` for each running host."""
     (_, group, _), cluster = await _as_it_is(kube, kind, workload), workload.target
-    assert isinstance(cluster, GkeCluster)
+    assert isinstance(cluster, Cluster)
     hosts = [group.hosts[index] for index in sorted(group.hosts)]
     # One container that has failed takes its Job, and so all the others, with it.
     if any(host.exit.get("exitCode") or host.pod.terminating for host in hosts):
@@ -73,10 +72,8 @@ async def keep(kube: Kube, kind: str, workload: Workload, until: datetime) -> li
             return []
         seconds = max(1, math.ceil((until - parse_time(job.status["startTime"])).total_seconds()))
         await kube.patch("Job", job.name, {"spec": {"activeDeadlineSeconds": seconds}})
-    context = f"gke_{cluster.project}_{cluster.location}_{cluster.name}"  # as gcloud names it
-    kubectl = ["kubectl", "exec", "--context", context, "-n", cluster.namespace, "-it"]
     return [
-        shlex.join([*kubectl, host.pod.name, "-c", host.container, "--", "bash"])
+        cluster.kubectl("exec", "-it", host.pod.name, "-c", host.container, "--", "bash")
         for host in hosts
         if host.pod.state(host.container, "running")
     ]

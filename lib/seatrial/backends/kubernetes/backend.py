@@ -1,36 +1,28 @@
-"""The GKE backend and its checks for `doctor`. A workload is a JobSet or a Job, which owns its other objects."""
+"""The Kubernetes backend and its checks for `doctor`. A workload is a JobSet or a Job, which owns its other objects."""
 
 import asyncio
 import base64
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, nullcontext, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from datetime import datetime
 from itertools import starmap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import httpx
 from pydantic import ValidationError
 
-from seatrial.backends.base import Finding, Request, Resource, finding_for
-from seatrial.backends.gke.pool import PoolScaler
-from seatrial.backends.gke.target import GkeCluster
-from seatrial.backends.google import Google, ignoring
+from seatrial.backends.base import Backend, Finding, Request, Resource, finding_for
+from seatrial.backends.http import ignoring
 from seatrial.backends.kubernetes import api, manifests
+from seatrial.backends.kubernetes.access import Access, connect
 from seatrial.backends.kubernetes.actions import execute, interrupt, keep
-from seatrial.backends.kubernetes.api import (
-    GKE_API,
-    GRANT,
-    GROUPS,
-    Access,
-    Json,
-    Kube,
-    cluster_path,
-    status_of,
-)
+from seatrial.backends.kubernetes.api import GRANT, GROUPS, Json, Kube, status_of
 from seatrial.backends.kubernetes.manifests import container, labels
 from seatrial.backends.kubernetes.manifests.container import Shape
 from seatrial.backends.kubernetes.monitor import Monitor
 from seatrial.backends.kubernetes.pending import PRIORITY_CLASSES, priority_classes
+from seatrial.backends.kubernetes.target import Cluster
 from seatrial.backends.kubernetes.watch import ObjectCache, Watch, condition, conditions, describe
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
@@ -39,19 +31,20 @@ from seatrial.spec.masking import Masker
 from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
 
+if TYPE_CHECKING:
+    from seatrial.site.model import Site
 
-class GkeBackend:
-    def __init__(
-        self, site: str, cluster: GkeCluster, connect: Callable[[], Awaitable[Access]], google: Google
-    ) -> None:
-        self._site, self._cluster, self._google = site, cluster, google
+
+class KubernetesBackend(Backend):
+    def __init__(self, site: "Site", cluster: Cluster, name: str = "") -> None:
+        self._site, self._cluster = site, cluster
         self._kind = "JobSet" if cluster.jobset else "Job"
-        self._kube = Kube(cluster.name, cluster.namespace, connect)
-        self._watch = Watch(self._kube, site, self._kind, queued=bool(cluster.queue))
-        self._pool = cluster.node_pool and PoolScaler(
-            cluster, cluster.node_pool, google, self._pool_is_needed
-        )
+        self._kube = Kube(name, cluster.namespace, self._connect)
+        self._watch = Watch(self._kube, site.name, self._kind, queued=bool(cluster.queue))
         self._in_flight: dict[asyncio.Task[httpx.Response], str] = {}
+
+    async def _connect(self) -> Access:
+        return await connect(self._site, self._cluster)
 
     def render(self, workload: Workload) -> list[Request]:
         return manifests.render(workload)
@@ -62,16 +55,24 @@ class GkeBackend:
         for part in parts:
             if part["metadata"]["name"] != workload.name:  # so that a bad object takes no hardware
                 await self._kube.dry_run(part)
-        async with self._pool.scale_down_paused() if self._pool else nullcontext():
-            owner = await self._create(wanted)
-        owner = owner or await self._kube.call("GET", await self._kube.path(self._kind, workload.name))
+        shared = {name: await self._site.load_secret(name) for name in self._cluster.secrets}
+        await self._create_parts(workload, await self._create_owner(wanted), shared | dict(secrets))
+
+    async def _create_owner(self, body: Json) -> Json:
+        name = body["metadata"]["name"]
+        owner = await self._create(body) or await self._kube.call(
+            "GET", await self._kube.path(self._kind, name)
+        )
         if "deletionTimestamp" in owner["metadata"]:
-            raise InfraError(f"workload {workload.name} is being deleted", "preempted", retry=True)
+            raise InfraError(f"workload {name} is being deleted", "preempted", retry=True)
+        return owner
+
+    async def _create_parts(self, workload: Workload, owner: Json, secrets: Mapping[str, str]) -> None:
         names = container.part_names(Shape.of(workload))
         archive = (
             await asyncio.to_thread(Path(workload.workdir.archive).read_bytes) if workload.workdir else b""
         )
-        for part in parts:
+        for part in self.render(workload)[1:]:
             part = _owned_by(owner, part)
             if part["kind"] == "Secret":
                 await self._create_secret(part, secrets)
@@ -79,8 +80,6 @@ class GkeBackend:
                 await self._create(part | {"binaryData": container.part_data(archive, names.index(name))})
             else:
                 await self._create(part)
-        if self._pool and _is_live(owner):
-            await self._pool.grow()
 
     async def _create(self, body: Json) -> Json | None:
         """Create an object and return it, or None if it exists, as it does after a lost response."""
@@ -121,8 +120,10 @@ class GkeBackend:
 
     def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
         cache = ObjectCache(workload.name, self._kind, queued=bool(self._cluster.queue))
-        want_nodes = self._pool.grow_again_if_due if self._pool else lambda: None
-        return Monitor(self._kube, self._watch, cache, workload, cursors, want_nodes).events()
+        return Monitor(self._kube, self._watch, cache, workload, cursors, self._want_nodes).events()
+
+    def _want_nodes(self) -> None:
+        """Act on pods that find no node. That is left to the cluster's autoscaler."""
 
     async def interrupt(self, workload: Workload, host: int) -> bool:
         return await interrupt(self._kube, self._kind, workload, host)
@@ -148,15 +149,15 @@ class GkeBackend:
                     yield event
 
     async def delete(self, name: str) -> None:
-        if slug(name, 63) != name:
-            return  # no workload has such a name, and an empty one would mean all of them
+        if slug(name, 63) == name:  # no workload has any other name, and an empty one would mean all of them
+            await self._delete_and_release(name)
+
+    async def _delete_and_release(self, name: str) -> None:
         creating = [task for task, created in self._in_flight.items() if created == name]
         await self._delete(name)
         if creating:
             await asyncio.wait(creating)
             await self._delete(name)
-        if self._pool:
-            await self._pool.release()
 
     async def _delete(self, name: str) -> None:
         with ignoring(404):
@@ -165,85 +166,52 @@ class GkeBackend:
 
     async def owned(self) -> list[Resource]:
         resources = []
-        for owner in await self._kube.list(self._kind, f"{labels.SITE}={self._site}"):
+        for owner in await self._kube.list(self._kind, f"{labels.SITE}={self._site.name}"):
             metadata = owner["metadata"]
             with suppress(KeyError, ValidationError):  # one without our annotation is not ours
                 resource = Resource.model_validate_json(metadata["annotations"][labels.RESOURCE])
                 if "deletionTimestamp" not in metadata and resource.name == metadata["name"]:
                     resources.append(resource)
                 evicted = labels.KEPT in metadata["annotations"] and owner["spec"].get("suspend")
-                if resource.may_be_kept and (evicted or not _is_live(owner)):  # the cluster has ended it
+                if resource.may_be_kept and (evicted or not is_live(owner)):  # the cluster has ended it
                     resource.size = 0
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        kube, cluster = self._kube, self._cluster
-        connect = "check the target's project, location and name, and its credentials"
-        reached = await finding_for("connection", kube.send("GET", "version"), connect)
+        kube = self._kube
+        reached = await finding_for(
+            "connection", kube.send("GET", "version"), "check how the target connects"
+        )
         if reached.problem:
             return [reached]
-        checks = [_permissions(kube, cluster)]
-        if cluster.jobset:
-            install = "install JobSet, or give the target jobset=False"
-            checks.append(finding_for("JobSet", kube.send("GET", GROUPS["JobSet"]), install))
-        if cluster.queue:
-            create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
-            checks.append(finding_for(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create))
         rendered = {workload.test.id: manifests.render(workload) for workload in workloads}
-        for name in sorted({name for owner, *_ in rendered.values() for name in priority_classes(owner)}):
-            get = kube.send("GET", f"{PRIORITY_CLASSES}/{name}")
-            checks.append(
-                finding_for(f"priority class {name}", get, "create it, or choose another in the options")
-            )
-        if pool := cluster.node_pool:
-            read = self._google.call("GET", GKE_API, f"{cluster_path(cluster)}/nodePools/{pool.name}")
-            checks.append(
-                finding_for(f"node pool {pool.name}", read, "create it, or correct the target's node_pool")
-            )
-        findings = [reached, *await asyncio.gather(*checks)]
+        findings = [reached, *await asyncio.gather(*self._checks([owner for owner, *_ in rendered.values()]))]
         if rendered and not any(finding.problem for finding in findings):
             findings.append(
                 await finding_for("manifests", _dry_runs(kube, rendered), "correct the test or the target")
             )
         return findings
 
-    async def release_idle(self, dry_run: bool = False) -> list[str]:
-        pool = self._cluster.node_pool
-        if not (pool and self._pool) or await self._pool_is_needed():
-            return []
-        had_nodes = await self._has_nodes(pool.name)
-        # Even with no node it may be waiting for some, so it is always set to zero.
-        done = dry_run or await self._pool.shrink()
-        return [f"the nodes of pool {pool.name}"] if done and had_nodes else []
-
-    async def _has_nodes(self, pool: str) -> bool:
-        params = {"labelSelector": f"cloud.google.com/gke-nodepool={pool}", "limit": 1}
-        try:
-            return bool((await self._kube.call("GET", "api/v1/nodes", params=params))["items"])
-        except InfraError:
-            return True  # the permission to list nodes is optional
-
-    async def _pool_is_needed(self) -> bool:
-        assert self._cluster.node_pool
-        selector = f"{labels.NODE_POOL}={self._cluster.node_pool.name}"
-        # Another target, or another site, may use the pool too.
-        for kind in ("JobSet", "Job"):
-            with ignoring(*(() if kind == self._kind else (403, 404))):
-                found = await self._kube.list(kind, selector)
-                if any(_is_live(o) and not o["metadata"].get("ownerReferences") for o in found):
-                    return True
-        return False
+    def _checks(self, owners: list[Json]) -> Iterator[Awaitable[Finding]]:
+        kube, cluster = self._kube, self._cluster
+        yield _permissions(kube, cluster)
+        if cluster.jobset:
+            install = "install JobSet, or give the target jobset=False"
+            yield finding_for("JobSet", kube.send("GET", GROUPS["JobSet"]), install)
+        if cluster.queue:
+            create = "create the LocalQueue and its ClusterQueue, or change the target's queue"
+            yield finding_for(f"queue {cluster.queue}", _active_queue(kube, cluster.queue), create)
+        for name in sorted({name for owner in owners for name in priority_classes(owner)}):
+            get = kube.send("GET", f"{PRIORITY_CLASSES}/{name}")
+            yield finding_for(f"priority class {name}", get, "create it, or choose another in the options")
 
     async def close(self) -> None:
         await self._watch.close()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
-        if self._pool:
-            await self._pool.close()
         await self._kube.close()
-        await self._google.close()
 
 
-def _is_live(owner: Json) -> bool:
+def is_live(owner: Json) -> bool:
     return not (
         "deletionTimestamp" in owner["metadata"] or condition(owner, "Completed", "Complete", "Failed")
     )
@@ -258,7 +226,7 @@ def _owned_by(owner: Json, body: Json) -> Json:
 _OWNER_VERBS = ("create", "get", "list", "watch", "patch", "delete")
 
 
-async def _permissions(kube: Kube, cluster: GkeCluster) -> Finding:
+async def _permissions(kube: Kube, cluster: Cluster) -> Finding:
     needed = [
         ("batch", "jobs", verb) for verb in (("create", "list", "patch") if cluster.jobset else _OWNER_VERBS)
     ]

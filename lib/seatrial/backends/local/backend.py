@@ -21,7 +21,7 @@ from seatrial.retry import Backoff, Pauses
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, Output
 from seatrial.spec.names import distinct_slug
-from seatrial.spec.options import RESTART_CODES, GkeOptions
+from seatrial.spec.options import RESTART_CODES, GkeOptions, KubernetesOptions
 from seatrial.spec.target import Target
 from seatrial.spec.workload import Workload
 from seatrial.storage.disk import FULL, DiskFull, disk_full, is_disk_full
@@ -214,7 +214,7 @@ class LocalBackend(Backend):
 
 def _max_restarts(workload: Workload) -> int:
     options = workload.test.options
-    return (options.max_restarts or 0) if isinstance(options, GkeOptions) else 0
+    return (options.max_restarts or 0) if isinstance(options, KubernetesOptions | GkeOptions) else 0
 
 
 def _inherited_env(withheld: Sequence[str]) -> dict[str, str]:

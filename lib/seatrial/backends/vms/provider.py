@@ -13,7 +13,8 @@ import httpx
 from pydantic import ValidationError
 
 from seatrial.backends.base import Finding, Request, Resource, finding_for
-from seatrial.backends.google import Google, GoogleError, ignoring
+from seatrial.backends.google import Google, GoogleError
+from seatrial.backends.http import ignoring
 from seatrial.backends.vms.ssh import Login, Machine
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.retry import Backoff, Pauses

@@ -6,62 +6,108 @@ A workdir comes in ConfigMaps, which need no bucket, no credentials and no other
 import base64
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from seatrial.backends.gke.target import GkeCluster
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.spec.accelerators import Hardware
+from seatrial.backends.kubernetes.target import Cluster
 from seatrial.spec.errors import BadInput
-from seatrial.spec.options import RESTART_CODES, GkeOptions
+from seatrial.spec.names import fingerprint
+from seatrial.spec.options import RESTART_CODES
 from seatrial.spec.workload import EXPIRY_MARGIN, Workload
 
-SLICE_JOB = "slice-job"
-PATHWAYS_HEAD = "pathways-head"
+Json = dict[str, Any]
+# For the coordinator: below the ports of Pathways, torchrun's defaults, NodePorts and outgoing connections.
+PORTS = range(20_000, 29_000)
 
 
-@dataclass(frozen=True)
 class Shape:
-    workload: Workload
-    cluster: GkeCluster
-    hardware: Hardware
-    options: GkeOptions
-    containers: list[str]  # the names of the test's own, in one pod
+    """A workload as one Job, with one host in each pod. A provider's subclass may divide it in another way."""
 
-    @classmethod
-    def of(cls, workload: Workload) -> Self:
+    job = "test"  # the name in a JobSet of the Jobs that run the scripts
+    jobs = 1
+    privileged = False
+
+    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+        self.workload, self.cluster, test = workload, cluster, workload.test
+        self.options = cluster.options_for(test)
+        self.containers = cluster.containers_for(test)  # the names of the test's own, in one pod
+        self.pods_per_job = test.replicas * (test.hardware.hosts if test.hardware else 1)
+        self.priority = self.options.priority
+        self.env = {
+            name: value for name, value in workload.env.items() if name != "GCS_OUTPUT"
+        }  # xlml's name
+        self.labels = {labels.SITE: workload.site, labels.WORKLOAD: workload.name}
+        self.secrets = [*test.secrets, *(name for name in cluster.secrets if name not in test.env)]
+        self.kept_marker = f"{workload.name}.kept"
+        # It differs between attempts, since pods on the nodes' network share their ports.
+        self.port = PORTS[int(fingerprint(workload.name), 16) % len(PORTS)]
+
+    @staticmethod
+    def of(workload: Workload) -> "Shape":
         cluster, test = workload.target, workload.test
-        assert isinstance(cluster, GkeCluster)
+        assert isinstance(cluster, Cluster)
         if problems := list(cluster.problems(test)):
             raise BadInput(*(f"test {test.id!r}: {problem}" for problem in problems))
-        assert test.hardware
-        return cls(workload, cluster, test.hardware, cluster.options_for(test), cluster.containers_for(test))
-
-    @property
-    def jobs(self) -> int:
-        return 1 if self.hardware.kind == "gpu" else self.workload.test.replicas
-
-    @property
-    def pods_per_job(self) -> int:
-        return self.workload.test.replicas if self.hardware.kind == "gpu" else self.hardware.hosts
+        return cluster.shape(workload)
 
     @property
     def hosts(self) -> int:
-        return 1 if self.options.pathways else self.jobs * self.pods_per_job * len(self.containers)
-
-    @property
-    def topology(self) -> str | None:
-        return self.options.topology or self.hardware.topology
-
-    @property
-    def kept_marker(self) -> str:
-        return f"{self.workload.name}.kept"
+        return self.jobs * self.pods_per_job * len(self.containers)
 
     @property
     def first_pod(self) -> str:
         """The first pod's name in the cluster's DNS."""
-        name, job = self.workload.name, PATHWAYS_HEAD if self.options.pathways else SLICE_JOB
-        return f"{name}-{job}-0-0.{name}" if self.cluster.jobset else f"{name}-0.{name}"
+        name = self.workload.name
+        return f"{name}-{self.job}-0-0.{name}" if self.cluster.jobset else f"{name}-0.{name}"
+
+    @property
+    def limits(self) -> Json:
+        """The hardware that one host asks for."""
+        if not (hardware := self.workload.test.hardware):
+            return {}
+        if hardware.resource:
+            return {hardware.resource: hardware.chips_per_host // len(self.containers)}
+        # The rest is left for the node's own pods.
+        return {"cpu": hardware.vcpus * 95 // 100 or "500m"} if hardware.vcpus else {}
+
+    def test_pod(self) -> Json:
+        """Return the template of the pods that run the scripts."""
+        hardware, container = self.workload.test.hardware, own_container(self, {}, self.limits)
+        container["volumeMounts"] = mounts({"dshm": "/dev/shm"})
+        # If a patch puts the pod on its node's network, the scheduler finds a node where the port is free.
+        container["ports"] = [{"containerPort": self.port}]
+        spec: Json = {"containers": [container], "volumes": [shared_memory()]}
+        if hardware and hardware.node_selector:
+            spec["nodeSelector"] = dict(hardware.node_selector)
+        if hardware and hardware.resource:
+            spec["tolerations"] = [tolerate(hardware.resource)]
+        return self.pod(spec)
+
+    def pod(self, spec: Json, annotations: Json | None = None) -> Json:
+        """Return a pod template with what all of the workload's pods have."""
+        common: Json = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 30}
+        if self.cluster.jobset:
+            common["dnsPolicy"] = "ClusterFirstWithHostNet"
+        else:
+            common["subdomain"] = self.workload.name
+        named = {"priorityClassName": self.priority, "serviceAccountName": self.cluster.service_account}
+        metadata = {"labels": dict(self.labels)} | ({"annotations": annotations} if annotations else {})
+        return {"metadata": metadata, "spec": common | spec | {k: name for k, name in named.items() if name}}
+
+    def adapt(self, jobset: Json) -> None:
+        """Add a provider's own parts to the JobSet."""
+
+
+def mounts(paths: dict[str, str]) -> list[Json]:
+    return [{"name": volume, "mountPath": path} for volume, path in paths.items()]
+
+
+def shared_memory(limit: str | None = None) -> Json:
+    return {"name": "dshm", "emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
+
+
+def tolerate(key: str) -> Json:
+    return {"key": key, "operator": "Exists"}
 
 
 def host_count(workload: Workload) -> int:
@@ -73,7 +119,7 @@ def hosts_of(workload: Workload, pod: Mapping[str, Any]) -> dict[str, int]:
     """Return the host index of each of the test's own containers in a pod."""
     shape = Shape.of(workload)
     tags = (pod["metadata"].get("labels") or {}) | (pod["metadata"].get("annotations") or {})
-    if shape.options.pathways and tags.get(labels.REPLICATED_JOB) != PATHWAYS_HEAD:
+    if tags.get(labels.REPLICATED_JOB, shape.job) != shape.job:
         return {}
     index = int(tags.get(labels.JOB_INDEX, 0)) * shape.pods_per_job + int(tags[labels.COMPLETION_INDEX])
     return {name: index * len(shape.containers) + n for n, name in enumerate(shape.containers)}
@@ -118,8 +164,6 @@ def with_workdir(template: dict[str, Any], shape: Shape) -> dict[str, Any]:
     volumes = [*spec.get("volumes", []), {"name": "seatrial-workdir", "emptyDir": {}}, *volumes]
     return template | {"spec": spec | {"containers": containers, "volumes": volumes}}
 
-
-Json = dict[str, Any]
 
 # Its arguments are setup and run, and it uses no program but bash. Its variables have our reserved prefix,
 # so that it changes none of the test's. With `set -m` each script gets a process group, so SIGTERM reaches
@@ -233,6 +277,7 @@ def own_container(
     workload, test = shape.workload, shape.workload.test
     ours: Json = {
         "SEATRIAL_HOST_COUNT": shape.hosts,
+        "SEATRIAL_COORDINATOR": f"{shape.first_pod}:{shape.port}",
         "SEATRIAL_POD_INDEX": annotation(labels.COMPLETION_INDEX),
     }
     if shape.cluster.jobset:
@@ -249,7 +294,7 @@ def own_container(
         prelude += f"\n{_STAY_ENDED}"  # after the trap that ends a legacy daemon
     if workload.keep and shape.options.max_restarts:
         ours["SEATRIAL_RESTARTS"] = annotation(labels.RESTART_ATTEMPT)
-    secrets = {name: {"secretKeyRef": {"name": workload.name, "key": name}} for name in test.secrets}
+    secrets = {name: {"secretKeyRef": {"name": workload.name, "key": name}} for name in shape.secrets}
     wrapper = _WRAPPER.format(
         pods=shape.pods_per_job,
         containers=len(shape.containers),
@@ -268,9 +313,9 @@ def own_container(
         "imagePullPolicy": "IfNotPresent" if "@" in (workload.image or "") else "Always",
         "command": ["bash", "-c", literal(wrapper), "seatrial"],
         "args": [literal(test.setup or ""), literal(test.run)],
-        "env": variables({**env, **workload.env, **secrets, **ours}),
+        "env": variables({**env, **shape.env, **secrets, **ours}),
         "terminationMessagePath": _MESSAGE_PATH,
-        "securityContext": {"privileged": shape.cluster.jobset},
+        "securityContext": {"privileged": shape.privileged},
         "resources": {"limits": limits},
         "volumeMounts": [],
     }

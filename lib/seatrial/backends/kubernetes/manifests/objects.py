@@ -4,24 +4,13 @@ import math
 from typing import Any
 
 from seatrial.backends.base import Request, Resource
-from seatrial.backends.gke import pods
-from seatrial.backends.gke.pods import POOL, cpu_pod, gpu_pod, our_labels, tpu_pod
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.backends.kubernetes.manifests.container import (
-    PATHWAYS_HEAD,
-    SLICE_JOB,
-    Json,
-    Shape,
-    part_names,
-    with_workdir,
-)
+from seatrial.backends.kubernetes.manifests.container import Json, Shape, part_names, with_workdir
 from seatrial.spec.options import RESTART_CODES, merge_key
 from seatrial.spec.workload import Workload
 
 # A finished workload holds no hardware, and a flow that comes back within this time finds its verdict.
 TTL_SECONDS = 12 * 3600
-_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
-_PODS = {"tpu": tpu_pod, "gpu": gpu_pod, "cpu": cpu_pod}
 
 
 def render(workload: Workload) -> list[Request]:
@@ -32,8 +21,8 @@ def render(workload: Workload) -> list[Request]:
     owner["metadata"].setdefault("annotations", {})[labels.RESOURCE] = Resource.of(workload).model_dump_json()
     if shape.cluster.queue:
         owner["metadata"]["labels"][labels.QUEUE] = shape.cluster.queue
-    if workload.test.secrets:
-        keys = dict.fromkeys(workload.test.secrets, "")
+    if shape.secrets:
+        keys = dict.fromkeys(shape.secrets, "")
         owned.append(_object(shape, "v1", "Secret", type="Opaque", stringData=keys))
     owned += [_object(shape, "v1", "ConfigMap", n, immutable=True, binaryData={}) for n in part_names(shape)]
     return [owner, *owned, *own_objects(shape)]
@@ -47,21 +36,24 @@ def kept_marker(workload: Workload) -> Request:
 
 def _object(shape: Shape, version: str, kind: str, name: str = "", **fields: object) -> Request:
     metadata: Json = {"name": name or shape.workload.name, "namespace": shape.cluster.namespace}
-    metadata["labels"] = our_labels(shape)
+    metadata["labels"] = dict(shape.labels)
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
 
 def _plain_job(shape: Shape) -> list[Request]:
     selector = {labels.WORKLOAD: shape.workload.name}
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-    job = _object(shape, "batch/v1", "Job", spec=_test_job(shape))
-    return [job, _object(shape, "v1", "Service", spec=service)]
+    owner = _object(shape, "batch/v1", "Job", spec=_test_job(shape))
+    return [owner, _object(shape, "v1", "Service", spec=service)]
 
 
 def _jobset(shape: Shape) -> Request:
     final = ["PodFailurePolicy", "DeadlineExceeded"]
     spec: Json = {
         "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+        "replicatedJobs": [
+            {"name": shape.job, "replicas": shape.jobs, "template": {"spec": _test_job(shape)}}
+        ],
         "successPolicy": {"operator": "All"},
         "failurePolicy": {
             "maxRestarts": shape.options.max_restarts or 0,
@@ -69,44 +61,24 @@ def _jobset(shape: Shape) -> Request:
         },
     }
     jobset = _object(shape, "jobset.x-k8s.io/v1alpha2", "JobSet", spec=spec)
-    if shape.options.pathways:
-        spec["replicatedJobs"] = _pathways_jobs(shape)
-        spec["startupPolicy"] = {"startupPolicyOrder": "InOrder"}
-        spec["successPolicy"]["targetReplicatedJobs"] = [PATHWAYS_HEAD]
-    else:
-        spec["replicatedJobs"] = [_replicated(SLICE_JOB, shape.jobs, _test_job(shape))]
-        if shape.hardware.kind != "gpu":
-            jobset["metadata"]["annotations"] = {_EXCLUSIVE: POOL}
+    shape.adapt(jobset)
     return jobset
 
 
-def _pathways_jobs(shape: Shape) -> list[Json]:
-    head = _job(shape, 1, patched(with_workdir(pods.head_pod(shape), shape), shape)) | _failure_policy(shape)
-    workers = _job(shape, shape.pods_per_job, pods.worker_pod(shape))
-    workers["backoffLimit"] = 4 * shape.pods_per_job
-    return [
-        _replicated(PATHWAYS_HEAD, 1, head, exclusive="kubernetes.io/hostname"),
-        _replicated(pods.WORKER, shape.jobs, workers, exclusive=POOL),
-    ]
-
-
-def _replicated(name: str, replicas: int, job: Json, exclusive: str | None = None) -> Json:
-    metadata = {"metadata": {"annotations": {_EXCLUSIVE: exclusive}}} if exclusive else {}
-    return {"name": name, "replicas": replicas, "template": metadata | {"spec": job}}
-
-
 def _test_job(shape: Shape) -> Json:
-    template = patched(with_workdir(_PODS[shape.hardware.kind](shape), shape), shape)
-    return _job(shape, shape.pods_per_job, template) | _failure_policy(shape)
+    template = patched(with_workdir(shape.test_pod(), shape), shape)
+    if template["spec"].get("hostNetwork"):  # or it could not look up its peers
+        template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    return job(shape, template) | _failure_policy(shape)
 
 
-def _job(shape: Shape, pods: int, template: Json) -> Json:
+def job(shape: Shape, template: Json) -> Json:
     # This deadline also counts the time that pods are pending, so it must allow for `queue_timeout` too.
     life = shape.workload.expires_at - shape.workload.created_at
     return {
         "completionMode": "Indexed",
-        "parallelism": pods,
-        "completions": pods,
+        "parallelism": shape.pods_per_job,
+        "completions": shape.pods_per_job,
         "backoffLimit": 0,
         "activeDeadlineSeconds": math.ceil(life.total_seconds()),
         "template": template,
@@ -133,7 +105,7 @@ def own_objects(shape: Shape) -> list[Json]:
         metadata = body["metadata"] | {
             "name": f"{shape.workload.name}-{body['metadata']['name']}",
             "namespace": shape.cluster.namespace,
-            "labels": body["metadata"].get("labels", {}) | our_labels(shape),
+            "labels": body["metadata"].get("labels", {}) | shape.labels,
         }
         spec = {"spec": _renamed(body["spec"], shape)} if "spec" in body else {}
         objects.append(body | spec | {"metadata": metadata})
