@@ -7,9 +7,12 @@ import pytest
 from hypothesis import settings
 
 # Set before anything imports Prefect or a Google client: tests reach nothing beyond loopback.
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "SEATRIAL_SITE"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "SEATRIAL_SITE", "AWS_"))]:
     del os.environ[name]
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", NO_GCE_CHECK="true")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
+)
 _prefect_home = tempfile.TemporaryDirectory(prefix="seatrial-tests-")
 os.environ.update(PREFECT_HOME=_prefect_home.name, PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false")
 # A suite that a test defines has no commit, whatever state this checkout is in.
@@ -20,6 +23,7 @@ pytest_plugins = [
     "tests.standins.bigquery",
     "tests.standins.gcs",
     "tests.standins.registry",
+    "tests.standins.stores",
     "tests.prefect_server",
     "tests.standins.cluster.fixtures",
     "tests.standins.vms.fixtures",

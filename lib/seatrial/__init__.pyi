@@ -28,6 +28,7 @@ from .metrics.sources import LogPattern as LogPattern
 from .metrics.sources import TensorBoard as TensorBoard
 from .site.block import Site as Site
 from .site.model import BigQueryHistory as BigQueryHistory
+from .site.model import PostgresHistory as PostgresHistory
 from .site.model import SqliteHistory as SqliteHistory
 from .site.results import results as results
 from .spec.accelerators import Accelerator as Accelerator

@@ -3,7 +3,7 @@ import datetime as dt
 import pytest
 
 from seatrial import Site, storage
-from seatrial.history import sqlite
+from seatrial.history import sql
 from seatrial.records import live
 from tests.cli.helpers import strict_json
 from tests.report.helpers import result_of
@@ -61,8 +61,8 @@ def test_what_is_not_there_is_explained(seatrial, arguments, message):
 
 
 def test_only_the_picked_tests_are_read_from_the_store(seatrial, monkeypatch):
-    parsed, parse = [], sqlite.parse
-    monkeypatch.setattr(sqlite, "parse", lambda text, path: parsed.append(text) or parse(text, path))
+    parsed, parse = [], sql.parse
+    monkeypatch.setattr(sql, "parse", lambda text, path: parsed.append(text) or parse(text, path))
     for arguments in (["history", "-k", "eval"], ["history", "sample", "-k", "e*"], ["logs", "eval"]):
         assert seatrial(*arguments)[0] == 0
     assert len(parsed) == 3

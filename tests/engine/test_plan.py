@@ -143,7 +143,7 @@ def test_mistakes_that_would_show_only_later():
     assert "steps=None" in problems(untrue_default)[0]
     assert "SystemExit" in problems(lambda: sys.exit(0))[0]
     assert "changes from call to call" in problems(lambda: [Test(name=uuid4().hex, run="true")])[0]
-    assert "use a local path or gs://" in problems(reading("s3://bucket/tb"))[0]
+    assert "use a local path, gs:// or s3://" in problems(reading("az://bucket/tb"))[0]
     assert "** must stand alone" in problems(reading("**.tfevents"))[0]
 
 

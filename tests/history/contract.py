@@ -133,3 +133,13 @@ class HistoryContract:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(connect().record, results * 2))
         assert kept() == results
+
+    def test_writers_of_one_attempt_leave_its_last_revision(self, connect, kept):
+        results = [result(id=id, revision=n) for id in "abc" for n in (3, 2, 1, 0)]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda each: connect().record(each), results))
+        assert kept() == results[::4]
+
+    def test_a_nul_comes_back(self, connect, kept):
+        odd = result(suite="a\0b", headline="\0", excerpt="\\u0000 \ufffd \u2028")
+        assert kept(odd, suite=odd.suite) == [odd]

@@ -107,6 +107,15 @@ def test_a_result_that_cannot_be_read_is_named_and_the_rest_is_read(path):
     assert str(path) in line and "its cause is damaged or from a later version" in line
 
 
+def test_a_row_that_cannot_be_read_is_replaced_by_a_failure_but_not_by_a_pass(path):
+    execute(path, FORMAT_1.replace('"cause":"check"', '"cause":"sunspots"'))
+    store, same = SqliteStore(path), {"run_id": "run-0", "id": "llama-v4-8", "attempts": 2}
+    store.record(result(**same))
+    assert store.read(since=DAY) == [] and store.damaged
+    store.record(failure := result(verdict="failed", **same))
+    assert store.read(since=DAY) == [failure]
+
+
 def test_a_path_that_cannot_be_a_file_is_named(path):
     path.mkdir()
     with pytest.raises(InfraError, match=r"cannot use the history in .*#é\.db"):
@@ -127,7 +136,7 @@ def test_processes_share_a_new_file(path):
 
 def test_a_long_scan_holds_up_no_writer(path, monkeypatch):
     monkeypatch.setattr("seatrial.history.sqlite.BUSY_SECONDS", 0)
-    monkeypatch.setattr("seatrial.history.sqlite.PAGE", 2)
+    monkeypatch.setattr(SqliteStore, "page", 2)
     store = SqliteStore(path)
     for id in "abcde":
         store.record(result(id=id))

@@ -47,7 +47,7 @@ def test_secrets_come_from_blocks_or_the_environment(prefect, monkeypatch):
 
 def test_a_site_file_with_a_mistake(tmp_path):
     file = tmp_path / "prod.py"
-    file.write_text("from seatrial import Site\nsite = Site(name='prod', ouput='x', output='s3://bucket')\n")
+    file.write_text("from seatrial import Site\nsite = Site(name='prod', ouput='x', output='az://bucket')\n")
     with pytest.raises(BadInput) as raised:
         asyncio.run(load_site(str(file)))
     assert [problem.split(": ")[:2] for problem in raised.value.problems] == [

@@ -89,8 +89,8 @@ def test_a_page_is_served_as_one(bucket):
 def test_trouble_is_an_os_error(bucket):
     with pytest.raises(OSError, match="no-such-bucket"):
         storage.write("gs://no-such-bucket/file", b"1")
-    with pytest.raises(OSError, match="use a local path or gs://"):
-        storage.read("s3://bucket/file")
+    with pytest.raises(OSError, match="use a local path, gs:// or s3://"):
+        storage.read("az://bucket/file")
 
 
 def test_a_bad_request_is_an_os_error_and_the_readers_own_error_is_not(gcs, bucket):

@@ -255,7 +255,7 @@ def report(
     Parameters
     ----------
     file
-        A file or a gs:// URL. Default: report.html.
+        A file, or a gs:// or s3:// URL. Default: report.html.
     days
         How many days to look back. Default: 30.
     label

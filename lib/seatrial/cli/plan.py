@@ -38,7 +38,7 @@ def plan(
     manifests: bool = False,
     json: options.Json = False,
 ) -> None:
-    """Check suites and list their tests and chip-hours. This takes no hardware and loads no secret.
+    """Check suites and list their tests and chip-hours. This takes no hardware and loads no test's secret.
 
     Parameters
     ----------
@@ -50,7 +50,8 @@ def plan(
     parameters = options.parameters(only, assignments)
     if suite is None and (manifests or parameters):
         raise BadInput("--manifests, -k and -p apply to one suite; name it: seatrial plan SUITE")
-    os.environ.setdefault("NO_GCE_CHECK", "true")  # a laptop would wait for a metadata server
+    for name in ("NO_GCE_CHECK", "AWS_EC2_METADATA_DISABLED"):  # a laptop would wait for a metadata server
+        os.environ.setdefault(name, "true")
     with output.stdout_reserved():
         server = choose_server(site)
         opened = open_site(site, server, to_use=False)
@@ -61,7 +62,7 @@ def plan(
     if manifests:
         output.print_json(_manifests(plans))
         return
-    has_credentials = not (opened.gcp_credentials and isinstance(server, EmbeddedServer))
+    has_credentials = not (opened.reads_by_blocks and isinstance(server, EmbeddedServer))
     may_read = not storage.is_url(opened.output_root) or (
         has_credentials and not json
     )  # JSON needs no network

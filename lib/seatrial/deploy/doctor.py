@@ -27,6 +27,7 @@ from seatrial.plan.build import Plan
 from seatrial.site.model import EMBEDDED, Site
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.workload import Workload, dated
+from seatrial.storage import parts
 
 CHECK_SECONDS = 90
 
@@ -68,7 +69,7 @@ async def _guarded(subject: str, work: Awaitable[object], fix: str) -> list[Find
     """Run one check, and turn its error or its hang into a finding."""
     try:
         async with asyncio.timeout(CHECK_SECONDS):
-            parts = await work
+            found = await work
     except TimeoutError:
         return [Finding(subject, f"no answer in {CHECK_SECONDS} s", fix)]
     except (BadInput, InfraError) as error:
@@ -76,16 +77,19 @@ async def _guarded(subject: str, work: Awaitable[object], fix: str) -> list[Find
         return [Finding(subject, problem, own_fix) if problem else Finding(subject, own_fix, fix)]
     except Exception as error:
         return [Finding(subject, explain(error), fix)]
-    if isinstance(parts, list) and parts:
-        return [replace(part, subject=f"{subject}: {part.subject}") for part in parts]
+    if isinstance(found, list) and found:
+        return [replace(part, subject=f"{subject}: {part.subject}") for part in found]
     return [Finding(subject)]
 
 
 def _output(site: Site) -> None:
-    probe = f"{site.output_root}records/doctor-{uuid4().hex}"
-    storage.write(probe, b"")
-    storage.read(probe)
-    storage.remove(probe)
+    """Write, list, read and remove a file, in the way of a log."""
+    folder = f"{site.output_root}records/doctor-{uuid4().hex}/"
+    try:
+        parts.append({f"{folder}probe": parts.Part(0, b"probe")})
+        b"".join(parts.chunks(f"{folder}probe"))
+    finally:
+        storage.remove_folder(folder)
 
 
 def _history(site: Site, plans: Sequence[Plan]) -> None:

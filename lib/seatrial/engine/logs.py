@@ -127,7 +127,7 @@ class LogWriter:
     def flush(self, routine: bool = False) -> None:
         """Store what is buffered, and then the cursors. After an OSError it can be called again.
 
-        A routine flush leaves out the cursors if Cloud Storage has only just taken them.
+        A routine flush leaves out the cursors if a bucket has only just taken them.
         """
         self._flushed_at, self._added = clock.monotonic(), 0
         with self._storing:

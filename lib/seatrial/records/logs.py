@@ -72,7 +72,7 @@ def last_lines(url: str, count: int, max_bytes: int = 16_384) -> list[str]:
 
 
 def is_in_parts(url: str) -> bool:
-    return url.startswith("gs://") and PurePosixPath(url).parent.name.endswith(".logs")
+    return bool(storage.bucket_of(url)) and PurePosixPath(url).parent.name.endswith(".logs")
 
 
 def browser_link(url: str) -> str | None:

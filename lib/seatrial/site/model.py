@@ -4,7 +4,9 @@ import asyncio
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -19,11 +21,11 @@ from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
 from seatrial.spec.accelerators import Accelerator
 from seatrial.spec.base import Duration, Spec
-from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.masking import MIN_SECRET_LENGTH
 from seatrial.spec.rules import Rule
 from seatrial.spec.target import AnyTarget, Target
-from seatrial.spec.test import Test
+from seatrial.spec.test import Test, Variable
 
 if TYPE_CHECKING:
     from google.auth.credentials import Credentials
@@ -84,7 +86,12 @@ class BigQueryHistory(Spec):
     max_gib_billed: int | None = Field(default=None, ge=1)  # by one query; None means 100
 
 
-AnyHistory = Annotated[SqliteHistory | BigQueryHistory, Field(discriminator="kind")]
+class PostgresHistory(Spec):
+    kind: Literal["postgres"] = "postgres"
+    secret: Variable  # that holds the database's URL
+
+
+AnyHistory = Annotated[SqliteHistory | PostgresHistory | BigQueryHistory, Field(discriminator="kind")]
 
 
 class Site(BaseModel):
@@ -115,7 +122,7 @@ class Site(BaseModel):
     name: Name
     former_names: list[Name] = Field(default_factory=list)
     production: bool = False
-    output: str | None = Field(default=None, pattern=r"^(gs://[a-z0-9].*|[^:]+)$")
+    output: str | None = Field(default=None, pattern=r"^((gs|s3)://[a-z0-9].*|[^:]+)$")
     output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
     history: AnyHistory = SqliteHistory()
     targets: dict[str, AnyTarget] = Field(default={"local": Local()})
@@ -145,11 +152,21 @@ class Site(BaseModel):
     @property
     def connects_by_blocks(self) -> bool:
         """Whether even reading its results or listing its workloads takes a block."""
-        return bool(self.gcp_credentials) or any(target.names_blocks for target in self.targets.values())
+        return self.reads_by_blocks or any(target.names_blocks for target in self.targets.values())
+
+    @property
+    def reads_by_blocks(self) -> bool:
+        """Whether reading its results takes a block."""
+        return bool(self.gcp_credentials or self.secrets.keys() & self._history_secrets)
+
+    @property
+    def _history_secrets(self) -> tuple[str, ...]:
+        return (self.history.secret,) if self.history.kind == "postgres" else ()
 
     def secrets_for(self, test: Test) -> tuple[str, ...]:
-        """Return the names of a test's secrets, and of those that its target needs."""
-        return test.secrets + (self.targets[test.target].secrets if test.target in self.targets else ())
+        """Return the names of a test's secrets, and of those that its target and the history need."""
+        of_target = self.targets[test.target].secrets if test.target in self.targets else ()
+        return test.secrets + of_target + self._history_secrets
 
     def backend(self, target: str | Target) -> Backend:
         """Return a new backend for a target or a target's name. It connects on first use."""
@@ -203,6 +220,10 @@ class Site(BaseModel):
             from seatrial.history.sqlite import SqliteStore
 
             return SqliteStore(Path(history.path or storage.home() / "history.db").expanduser())
+        if history.kind == "postgres":
+            from seatrial.history.postgres import PostgresStore
+
+            return PostgresStore(history.secret, self._load_secret_now)
         project, prefix = history.project, history.prefix
         credentials, endpoint = cache(self._google_credentials), self.endpoints.get("bigquery.googleapis.com")
 
@@ -233,11 +254,22 @@ class Site(BaseModel):
             raise InfraError(f"{name!r} is not a notification block; correct the site's notify", "config")
         return block
 
-    async def load_secret(self, name: str) -> str:
-        from prefect.blocks.system import Secret
+    def _load_secret_now(self, name: str) -> str:
+        """Load a secret for a caller that blocks, in whose thread an event loop may be running."""
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(copy_context().run, asyncio.run, self.load_secret(name)).result()
+            except BadInput:
+                raise
+            except Exception as error:
+                why = f"secret {name} does not load: {explain(error)}; check that Prefect answers"
+                raise InfraError(why, "network", retry=True) from error
 
+    async def load_secret(self, name: str) -> str:
         value: object
         if name in self.secrets:
+            from prefect.blocks.system import Secret
+
             try:
                 value = (await self.load_block(Secret, self.secrets[name], "the site's secrets")).get()
             except InfraError as error:

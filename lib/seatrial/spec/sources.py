@@ -17,8 +17,8 @@ Reduce = Literal["last", "mean", "median", "min", "max"]
 
 
 def _searchable(path: str) -> str:
-    if "://" in path and not path.startswith(("gs://", "file://")):
-        raise ValueError(f"{path} cannot be read; use a local path or gs://")
+    if "://" in path and not path.startswith(("gs://", "s3://", "file://")):
+        raise ValueError(f"{path} cannot be read; use a local path, gs:// or s3://")
     if any("**" in part and part != "**" for part in path.split("/")):
         raise ValueError(f"in {path}, ** must stand alone, as in **/*.jsonl")
     return path

@@ -1,4 +1,4 @@
-"""Read and write files by local path or gs:// URL. These calls block, so make them in a thread."""
+"""Read and write files by local path, or by gs:// or s3:// URL. These calls block, so make them in a thread."""
 
 import errno
 import glob
@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from mimetypes import guess_type
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import Any, BinaryIO
 from uuid import uuid4
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from seatrial.storage import gcs
+from seatrial.storage import gcs, s3
 from seatrial.storage.disk import FULL, DiskFull
 
 CHUNK_BYTES = 1 << 20
+BUCKETS = {"gs": gcs, "s3": s3}  # by scheme
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,19 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def bucket_of(url: str) -> ModuleType | None:
+    """Return the module for the kind of bucket that a URL is in."""
+    return BUCKETS.get(url.partition("://")[0]) if is_url(url) else None
+
+
 @contextmanager
 def _filesystem(url: str) -> Iterator[AbstractFileSystem]:
     """Yield the file system for a URL, and turn its errors into OSError."""
-    if url.startswith("gs://"):
-        with gcs.as_os_errors():
-            yield gcs.filesystem(url)
+    if bucket := bucket_of(url):
+        with bucket.as_os_errors():
+            yield bucket.filesystem(url)
     elif is_url(url) and not url.startswith("file://"):
-        raise OSError(f"cannot reach {url}; use a local path or gs://")
+        raise OSError(f"cannot reach {url}; use a local path, gs:// or s3://")
     else:
         try:
             yield LocalFileSystem()
@@ -68,15 +75,15 @@ def open_file(url: str) -> Iterator[BinaryIO]:
 
 def read(url: str) -> bytes | None:
     """Return a file's bytes, or None if there is no such file."""
-    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+    with suppress(FileNotFoundError), _filesystem(url) as filesystem:
         return bytes(filesystem.cat_file(url))
     return None
 
 
 def size(url: str) -> int:
     """Return a file's size, or 0 if there is no such file."""
-    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
-        return gcs.size(url) if url.startswith("gs://") else int(filesystem.size(url))
+    with suppress(FileNotFoundError), _filesystem(url) as filesystem:
+        return int((bucket_of(url) or filesystem).size(url))
     return 0
 
 
@@ -85,7 +92,7 @@ def write(url: str, data: bytes, durable: bool = False) -> None:
     with _filesystem(url) as filesystem:
         if is_url(url):
             # So that a browser shows a report, and does not download it.
-            filesystem.pipe_file(url, data, content_type=guess_type(url)[0] or "application/octet-stream")
+            filesystem.pipe_file(url, data, **_typed(url, guess_type(url)[0] or "application/octet-stream"))
         else:
             draft = Path(url).with_name(f".{uuid4().hex}.tmp")
             try:
@@ -101,6 +108,26 @@ def write(url: str, data: bytes, durable: bool = False) -> None:
                 raise
 
 
+def create(objects: dict[str, bytes]) -> None:
+    """Upload text objects to one bucket, in parallel. None replaces one that exists: that raises FileExistsError."""
+    with _filesystem(first := next(iter(objects))) as filesystem:
+        filesystem.pipe(objects, mode="create", **_typed(first, "text/plain; charset=utf-8"))
+
+
+def read_ranges(ranges: list[tuple[str, int, int]]) -> list[bytes]:
+    """Download ranges of objects of one bucket, in parallel."""
+    with _filesystem(ranges[0][0]) as filesystem:
+        found: list[bytes] = filesystem.cat_ranges(*map(list, zip(*ranges, strict=True)))
+    for each in found:
+        if isinstance(each, Exception):  # not raised as it is, or a part that is gone would be an empty file
+            raise OSError(f"cannot read {ranges[0][0]} and the parts after it: {each!r}") from each
+    return found
+
+
+def _typed(url: str, content_type: str) -> dict[str, str]:
+    return {"ContentType" if bucket_of(url) is s3 else "content_type": content_type}
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -113,7 +140,7 @@ def _sync(path: Path) -> None:
 
 
 def append(path: str, data: bytes) -> None:
-    """Append to a local file. `storage.parts` has files that can grow on Cloud Storage too."""
+    """Append to a local file. `storage.parts` has files that can grow in a bucket too."""
     with _filesystem(path):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with Path(path).open("ab") as file:
@@ -129,26 +156,32 @@ def upload(path: str, url: str) -> None:
 
 
 def remove(url: str) -> None:
-    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
+    with suppress(FileNotFoundError), _filesystem(url) as filesystem:
         filesystem.rm_file(url)
 
 
 def remove_folder(url: str) -> None:
     """Remove a folder and all that is in it. A link is removed, and not followed."""
-    with _filesystem(url) as filesystem, suppress(FileNotFoundError):
-        filesystem.rm(url, recursive=True)
+    with suppress(FileNotFoundError), _filesystem(url) as filesystem:
+        if bucket_of(url) is s3:
+            s3.remove_folder(url)
+        else:
+            filesystem.rm(url, recursive=True)
 
 
 def find(pattern: str) -> list[File]:
     """Return the files that match a glob or lie in a folder that matches it, in name order."""
+    bucket, scheme = bucket_of(pattern), pattern.partition("://")[0]
     with _filesystem(pattern) as filesystem:
-        if pattern.startswith("gs://") and not glob.has_magic(pattern):
+        if bucket is s3:
+            found = s3.find(pattern)
+        elif bucket and not glob.has_magic(pattern):
             found = filesystem.find(pattern, detail=True)  # one request, where a glob makes five
         else:
             found = _expanded(filesystem, filesystem.glob(pattern, detail=True))
     return [
-        File(f"gs://{name}", info["size"], info["mtime"])
-        if pattern.startswith("gs://")
+        File(f"{scheme}://{name}", info["size"], info["mtime"])
+        if bucket
         else File(name, info["size"], datetime.fromtimestamp(info["mtime"], UTC))
         for name, info in sorted(found.items())
         if not name.endswith("/")  # TensorFlow marks a folder with an empty object

@@ -10,8 +10,6 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-_TEXT = "text/plain; charset=utf-8"
-
 
 class _Connection:
     def __init__(self, root: str, options: Callable[[], dict[str, Any]]) -> None:
@@ -79,21 +77,4 @@ def sizes(prefix: str, first: str = "") -> dict[str, int]:
             found |= {f"gs://{bucket}/{each['name']}": int(each["size"]) for each in page.get("items", [])}
             if not (token := page.get("nextPageToken")):
                 break
-    return found
-
-
-def create(objects: dict[str, bytes]) -> None:
-    """Upload text objects in parallel. None replaces one that exists: that raises FileExistsError."""
-    with as_os_errors():
-        filesystem(next(iter(objects))).pipe(objects, content_type=_TEXT, mode="create")
-
-
-def read_ranges(ranges: list[tuple[str, int, int]]) -> list[bytes]:
-    """Download ranges of objects in parallel."""
-    urls, starts, ends = map(list, zip(*ranges, strict=True))
-    with as_os_errors():
-        found: list[bytes] = filesystem(ranges[0][0]).cat_ranges(urls, starts, ends)
-        for each in found:
-            if isinstance(each, Exception):
-                raise OSError(f"Cloud Storage: {each!r}") from each
     return found

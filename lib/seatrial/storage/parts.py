@@ -1,7 +1,7 @@
 """Files that grow. These calls block.
 
-A local one is an ordinary file. An object on Cloud Storage cannot grow, and a bucket may bill for each one that
-is replaced, so there it is a folder of parts. A part is written once, and is named by its offset in the file.
+A local one is an ordinary file. An object cannot grow, and a bucket may bill for each one that
+is replaced, so in a bucket it is a folder of parts. A part is written once, and is named by its offset in the file.
 An object with the file's own name is read as the part at offset 0.
 """
 
@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from seatrial import storage
-from seatrial.storage import gcs
 
 _PART = re.compile(r"(.*)/(\d{15})", re.DOTALL)
 # A reader fetches this many parts at once, or this many bytes of them.
@@ -28,27 +27,27 @@ class Part:
 
 def append(parts: Mapping[str, Part]) -> None:
     """Add a part to the end of each file, all at once. After an OSError, any of them may have been added."""
-    remote = {f"{url}/{part.offset:015}": part.data for url, part in parts.items() if _is_remote(url)}
+    remote = {f"{url}/{part.offset:015}": part.data for url, part in parts.items() if storage.bucket_of(url)}
     if remote:
-        gcs.create(remote)
+        storage.create(remote)
     for url, part in parts.items():
-        if not _is_remote(url):
+        if not storage.bucket_of(url):
             storage.append(url, part.data)
 
 
 def sizes(folder: str) -> dict[str, int]:
     """Return the size of each file in a folder, by URL."""
-    if not _is_remote(folder):
+    if not (bucket := storage.bucket_of(folder)):
         return {file.url: file.size for file in storage.find(glob.escape(folder))}
     found: Counter[str] = Counter()
-    for name, length in gcs.sizes(folder).items():
+    for name, length in bucket.sizes(folder).items():
         found[_locate(name)[0]] += length
     return dict(found)
 
 
 def size(url: str) -> int:
     """Return a file's size, or 0 if there is no such file."""
-    return sizes(url).get(url, 0) if _is_remote(url) else storage.size(url)
+    return sizes(url).get(url, 0) if storage.bucket_of(url) else storage.size(url)
 
 
 def chunks(url: str, start: int = 0, skip: int = 0) -> Iterator[bytes]:
@@ -56,18 +55,18 @@ def chunks(url: str, start: int = 0, skip: int = 0) -> Iterator[bytes]:
 
     `skip` is a size that the file once had: the parts before it are not listed.
     """
-    if not _is_remote(url):
+    if not (bucket := storage.bucket_of(url)):
         with storage.open_file(url) as file:
             file.seek(start if start >= 0 else max(0, storage.size(url) + start))
             yield from iter(lambda: file.read(storage.CHUNK_BYTES), b"")
         return
     batch: list[tuple[str, int, int]] = []
-    for each in _ranges(url, start, skip):
+    for each in _ranges(url, start, bucket.sizes(url, f"/{skip:015}" if skip else "")):
         batch.append(each)
         if len(batch) == BATCH_PARTS or sum(end - begin for _, begin, end in batch) >= BATCH_BYTES:
-            yield from gcs.read_ranges(batch)
+            yield from storage.read_ranges(batch)
             batch.clear()
-    yield from gcs.read_ranges(batch) if batch else ()
+    yield from storage.read_ranges(batch) if batch else ()
 
 
 class GrowingFile:
@@ -86,9 +85,8 @@ class GrowingFile:
             self._last_end = self._offset
 
 
-def _ranges(url: str, start: int, skip: int) -> Iterator[tuple[str, int, int]]:
+def _ranges(url: str, start: int, listed: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
     """Yield the objects to read for a file, each with a range of at most one chunk."""
-    listed = gcs.sizes(url, f"/{skip:015}" if skip else "")
     located = ((*_locate(name), name, length) for name, length in listed.items())
     parts = sorted((offset, name, length) for file, offset, name, length in located if file == url)
     if not parts:
@@ -106,7 +104,3 @@ def _locate(name: str) -> tuple[str, int]:
     """Return the file that an object belongs to, and its offset there."""
     match = _PART.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, 0)
-
-
-def _is_remote(url: str) -> bool:
-    return url.startswith("gs://")
