@@ -78,7 +78,7 @@ class Workload(BaseModel, frozen=True):
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables of every host. A backend adds SEATRIAL_HOST_INDEX and SEATRIAL_HOST_COUNT."""
+        """The variables of every host. A backend adds SEATRIAL_HOST_INDEX, _HOST_COUNT and _COORDINATOR."""
         return {name: self.fill(value) for name, value in self.test.env.items()} | {
             "SEATRIAL_OUTPUT": self.output,
             "GCS_OUTPUT": self.output,

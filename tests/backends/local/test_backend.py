@@ -60,6 +60,20 @@ class TestLocal(BackendContract, RestartContract):
     def make_backend(self, state):
         return lambda site: LocalBackend(site, state)
 
+    async def test_no_two_live_workloads_get_one_coordinator(
+        self, backend, start, gate, tmp_path, monkeypatch
+    ):
+        script = tmp_path / "supervisor.py"  # in which all begin their search at the same port
+        script.write_text(
+            module.SUPERVISOR.read_text().replace("os.getpid() + step", f"{os.getpid()} + step")
+        )
+        monkeypatch.setattr(module, "SUPERVISOR", script)
+        workloads = [await start(f"echo $SEATRIAL_COORDINATOR; {gate.wait}", hosts=2) for _ in range(3)]
+        gate.open()
+        seen = [printed(await follow(backend, workload)).split() for workload in workloads]
+        assert all(first == second for first, second in seen)
+        assert len({first for first, _ in seen}) == 3
+
     @pytest.mark.parametrize("hours", [2, -2])
     async def test_a_step_of_the_wall_clock_runs_out_no_timeout(
         self, backend, start, gate, state, tmp_path, monkeypatch, hours

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from seatrial.backends.vms.provider import ApiPauses
+from seatrial.backends.vms import worker
+from seatrial.backends.vms.provider import ApiPauses, NotReady
 from seatrial.backends.vms.tpu import Tpus
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
@@ -256,3 +257,26 @@ class TestChecking(OnTpus):
         vms.tpu.fail(403, "Cloud TPU API has not been used in project sample")
         credentials, api = await backend.check([describe("true")])
         assert (credentials.problem, "has not been used" in api.problem) == (None, True)
+
+
+class TestCoordinator(OnTpus):
+    @pytest.fixture
+    def target(self, vms):
+        return vms.tpu_target(connect_by="external", external_ips=True)
+
+    async def test_it_is_internal_and_the_same_on_a_host_that_starts_later(
+        self, vms, backend, start, monkeypatch
+    ):
+        real, refusals = worker.start, [NotReady("the flow was killed")]
+
+        async def start_one(shell, workload, options, secrets, host, *rest):
+            if host and refusals:
+                raise refusals.pop()
+            await real(shell, workload, options, secrets, host, *rest)
+
+        monkeypatch.setattr(worker, "start", start_one)
+        first, second = printed(
+            await follow(backend, await start("echo $SEATRIAL_COORDINATOR", hosts=2))
+        ).split()
+        host, port = first.decode().split(":")
+        assert (second, host, refusals) == (first, vms.workers[0].internal, []) and 20000 <= int(port) < 30000

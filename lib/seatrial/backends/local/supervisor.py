@@ -10,6 +10,8 @@ signalled, so no recycled pid can be. The job comes on stdin; stdout is the lock
 """
 # ruff: noqa: PTH108, PTH123, PTH208 (pathlib is slow to import)
 
+import _socket
+import errno
 import marshal
 import os
 import select
@@ -27,9 +29,30 @@ GIVE_UP = 2.0  # on what SIGKILL does not end: another user's process, or one st
 PASSED, FAILED, STOPPED, RESTARTABLE, INTERRUPTED = RESULTS = (0, 10, 11, 12, 13)  # a runner's exit codes
 GUARD = "trap '' TERM INT HUP QUIT USR1 USR2; read _; kill -s KILL 0"
 PR_SET_CHILD_SUBREAPER = 36
+PORTS = range(20000, 30000)  # below those that the kernel gives to clients
 
 if sys.platform == "linux":
     import ctypes
+
+
+def claim_port() -> tuple[int, _socket.socket]:
+    """Return a free TCP port, and the socket that keeps other workloads from choosing it.
+
+    A script may take minutes to bind its port, so the claim is the UDP port of that number.
+    """
+    for step in range(len(PORTS)):
+        port = PORTS[(os.getpid() + step) % len(PORTS)]
+        claim, probe = _socket.socket(type=_socket.SOCK_DGRAM), _socket.socket()
+        try:
+            probe.bind(("", port))  # as torchrun and JAX do; it never listens
+            claim.bind(("127.0.0.1", port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # a machine with no network runs tests all the same
+                continue
+        finally:
+            probe.close()
+        return port, claim
+    raise OSError(f"no port from {PORTS[0]} to {PORTS[-1]} is free")
 
 
 class LocalJob:
@@ -40,6 +63,8 @@ class LocalJob:
         self.hosts: int = job["hosts"]
         self.scripts: dict[str, str] = job["scripts"]
         self.env: dict[str, str] = job["env"]
+        port, self.port_claim = claim_port()
+        self.env["SEATRIAL_COORDINATOR"] = f"127.0.0.1:{port}"
         self.timeout: float = job["timeout"]
         self.max_restarts: int = job["max_restarts"]
         self.restart_codes: list[int] = job["restart_codes"]

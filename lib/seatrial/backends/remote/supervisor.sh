@@ -32,6 +32,14 @@ write_once() (
 	{ echo "$2,$now" || { make_room && echo "$2,$now"; }; } >"$state/$1"
 ) 2>/dev/null
 
+# Prints a TCP port that nothing here uses, below those that the kernel gives to clients. $1 is where to begin.
+free_port() {
+	local port=$((20000 + $1 % 10000)) taken
+	taken=$(cat /proc/net/tcp /proc/net/tcp6 2>/dev/null)
+	while [[ $taken == *":$(printf %04X $port) "* ]]; do ((port = 20000 + (port + 997) % 10000)); done
+	echo $port
+}
+
 # A script that fills the disk must not keep us from saying how it ended.
 make_room() { rm -f "$state/spare"; }
 

@@ -92,7 +92,7 @@ class Compute(Provider[GpuVms]):
         interface = instance["networkInterfaces"][0]
         external = (interface.get("accessConfigs") or [{}])[0].get("natIP")
         address = external if self._target.connect_by == "external" else interface.get("networkIP")
-        return machine_of(address, reply.get("queryValue", {}).get("items", []))
+        return machine_of(address, interface.get("networkIP"), reply.get("queryValue", {}).get("items", []))
 
 
 DISK_GB = 100

@@ -170,9 +170,10 @@ class Launcher:
         if workdir := self.workload.workdir:  # to all first, so that they start together
             archive = await asyncio.to_thread(Path(workdir.archive).read_bytes)
             await asyncio.gather(*(worker.unpack(shell, archive, host) for host, shell in enumerate(shells)))
+        coordinator = f"{self.workers[0].machine.internal_address}:{int(await shells[0].request('port'))}"
         await asyncio.gather(
             *(
-                worker.start(shell, self.workload, self.options, secrets, host, len(shells))
+                worker.start(shell, self.workload, self.options, secrets, host, len(shells), coordinator)
                 for host, shell in enumerate(shells)
             )
         )

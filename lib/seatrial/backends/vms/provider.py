@@ -92,7 +92,7 @@ def with_key(metadata: Mapping[str, str], login: Login) -> dict[str, str]:
     return {**metadata, KEYS: f"{keys}\n{login.line}" if keys else login.line}
 
 
-def machine_of(address: str | None, attributes: Iterable[Json]) -> Machine:
+def machine_of(address: str | None, internal: str | None, attributes: Iterable[Json]) -> Machine:
     keys = tuple(
         f"{item['key']} {item['value']}" for item in attributes if item.get("namespace") == "hostkeys"
     )
@@ -100,7 +100,7 @@ def machine_of(address: str | None, attributes: Iterable[Json]) -> Machine:
         raise NotReady("it has no address of the kind that the target's connect_by names")
     if not keys:
         raise NotReady("it has no host key in its guest attributes")
-    return Machine(address, keys)
+    return Machine(address, keys, internal or address)
 
 
 def lost(name: str) -> InfraError:

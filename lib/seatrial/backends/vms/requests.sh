@@ -64,6 +64,16 @@ on_note() {
 	echo
 }
 
+# The coordinator's port. It is noted, since another process may start the rest of the hosts.
+on_port() {
+	local port
+	port=$(free_port $RANDOM)
+	(umask 077 && mkdir -p "$state") 2>/dev/null && write_once port "$port"
+	note port
+	[[ $noted == [0-9]*,* ]] && port=${noted%,*}
+	echo "$port"
+}
+
 on_driver() { PATH=$their_path /usr/bin/timeout 20 nvidia-smi </dev/null >/dev/null 2>&1 && echo yes || echo -; }
 
 # Ends the scripts, gives teardown $1 seconds, and removes all that we put here.

@@ -25,6 +25,7 @@ class Unreachable(Exception):
 class Machine:
     address: str
     host_keys: tuple[str, ...]  # as the provider has them: "ssh-ed25519 AAAA…"
+    internal_address: str = ""  # by which other VMs reach it
 
 
 class Login:

@@ -133,6 +133,7 @@ class Tpus(Provider[TpuVms]):
         return [
             machine_of(
                 endpoint.get("accessConfig", {}).get("externalIp") if external else endpoint.get("ipAddress"),
+                endpoint.get("ipAddress"),
                 each.get("queryValue", {}).get("items", []),
             )
             for endpoint, each in zip(endpoints, attributes, strict=True)

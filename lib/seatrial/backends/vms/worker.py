@@ -46,13 +46,20 @@ async def read_status(shell: Shell) -> WorkerStatus:
 
 
 async def start(
-    shell: Shell, workload: Workload, options: VmOptions, secrets: Mapping[str, str], host: int, hosts: int
+    shell: Shell,
+    workload: Workload,
+    options: VmOptions,
+    secrets: Mapping[str, str],
+    host: int,
+    hosts: int,
+    coordinator: str,
 ) -> None:
     """Start the scripts on a worker, unless they have been started."""
     test = workload.test
     place = {"SEATRIAL_HOST_INDEX": str(host), "SEATRIAL_HOST_COUNT": str(hosts)}
+    place["SEATRIAL_COORDINATOR"] = coordinator
     if test.hardware and test.hardware.kind == "tpu":
-        node = f"-{host // test.hardware.hosts}" if test.replicas > 1 else ""
+        node = f"-{host * test.replicas // hosts}" if test.replicas > 1 else ""
         place["SEATRIAL_TPU_NAME"] = workload.name + node
     env = {"PYTHONUNBUFFERED": "1"} | workload.env | place | dict(secrets)
     patterns = (options.collect or ()) if host == 0 else ()
