@@ -1,6 +1,8 @@
 """Image digests, and output on Cloud Storage, with credentials from a block."""
 
 import asyncio
+import json
+from base64 import b64encode
 from datetime import UTC, datetime
 from pathlib import Path
 from textwrap import dedent
@@ -44,6 +46,36 @@ async def test_googles_token_goes_only_to_googles_registries(registry, tokens):
     assert registry.logins == [f"oauth2accesstoken:{tokens.issued[0]}"]
     assert await pin(f"{IMAGE}:absent", google) is None
     assert await pin(f"gcr.io/any@{digest}", google) == f"gcr.io/any@{digest}"
+
+
+@pytest.mark.parametrize("way", ["file", "variable", "helper"])
+@pytest.mark.parametrize("asks_for", ["token", "password"])
+async def test_another_registry_gets_dockers_login(registry, tmp_path, monkeypatch, way, asks_for):
+    google, image = Google(None, registry.endpoints), "registry.example/closed:1"
+    digest = registry.push(image, private=True)
+    registry.password = "team:a:b" if asks_for == "password" else None
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    config = {"auths": {"other.example": {"auth": b64encode(b"other:secret").decode()}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InfraError, match="docker login"):
+        await pin(image, google)
+
+    if way == "helper":
+        config["credHelpers"] = {"registry.example": "ours"}
+        said = json.dumps({"Username": "team", "Secret": "a:b"})
+        (helper := tmp_path / "docker-credential-ours").write_text(
+            f"#!/bin/sh\n[ \"$1 $(cat)\" = 'get registry.example' ] && echo '{said}'"
+        )
+        helper.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    else:
+        config["auths"]["registry.example"] = {"auth": b64encode(b"team:a:b").decode()}
+    if way == "variable":
+        monkeypatch.setenv("DOCKER_AUTH_CONFIG", json.dumps(config))
+    else:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    assert await pin(image, google) == f"{image}@{digest}"
+    assert registry.logins == ["team:a:b"] * (asks_for == "token")
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ class Registry(ThreadingHTTPServer):
         self.lookups = []
         self.pulls = 0  # manifests sent, which Docker Hub counts
         self.names_digests = True  # the header is optional
+        self.password = None  # USER:PASSWORD, if it asks for that in place of a token, as ECR does
         self.failures = []  # statuses for the next requests
 
     def push(self, image, private=False):
@@ -47,7 +48,11 @@ class Handler(BaseHTTPRequestHandler):
             if scheme == "Basic":
                 registry.logins.append(base64.b64decode(credential).decode())
             return self.answer(200, json.dumps({"token": "member" if scheme else "anyone"}).encode())
-        if scheme != "Bearer":
+        if registry.password:
+            if base64.b64decode(credential).decode() != registry.password:
+                return self.answer(401, **{"WWW-Authenticate": 'Basic realm="registry"'})
+            credential = "member"
+        elif scheme != "Bearer":
             challenge = f'Bearer realm="{registry.endpoints[host]}/v2/token",service="{host}"'
             return self.answer(401, **{"WWW-Authenticate": challenge})
         registry.lookups.append(path)
