@@ -48,6 +48,9 @@ tpu: &flow-pod
               - name: prefect-job
                 image: "{{ image }}"
                 imagePullPolicy: "{{ image_pull_policy }}"
+                # For what a flow needs in its environment and no manifest may show, such as S3's AWS_* variables.
+                envFrom:
+                  - secretRef: {name: seatrial-env, optional: true}
                 resources:
                   requests: {cpu: "{{ cpu }}", memory: "{{ memory }}"}
                   limits: {memory: "{{ memory }}"}

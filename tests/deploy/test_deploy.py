@@ -26,6 +26,7 @@ from seatrial import BadInput, Site, SqliteHistory
 from seatrial.cli import main
 from seatrial.deploy import doctor, project, starter
 from seatrial.engine.capacity import lock_name
+from seatrial.site.block import load_site
 
 SUITE = """
 from seatrial import Test, suite
@@ -78,9 +79,7 @@ def offline(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # files change within a second
-    repository = Repository(capfd)
-    monkeypatch.setattr(project, "DEFAULT_POOL", repository.pool)
-    return repository
+    return Repository(capfd)
 
 
 @pytest.fixture
@@ -259,6 +258,30 @@ def test_a_store_that_would_end_with_the_flow_pod_is_refused(offline, volume, ou
     with pytest.raises(BadInput) if lost else nullcontext() as raised:
         project.read_project(site)
     assert re.findall(r"keeps its (\w+) on", str(raised and raised.value)) == lost
+
+
+def test_a_site_on_s3_needs_the_extra_in_its_image(offline):
+    def warnings():
+        return [
+            each
+            for each in project.read_project(Site(name="any", output="s3://bucket")).warnings
+            if "s3" in each
+        ]
+
+    assert "depend on `seatrial[s3] @" in warnings()[0]
+    offline.edit("pyproject.toml", "seatrial @", "seatrial[s3] @")
+    assert warnings() == []
+
+
+def test_flows_that_run_as_processes_need_no_image(repo, prefect):
+    project.POOLS.write_text(starter.PROCESS_POOL.replace("\nslurm:", f"\n{repo.pool}:"))
+    project.JOB_VARIABLES.unlink()
+    assert repo.deploy()[f"pool {repo.pool}"]["action"] == "create"
+    assert (prefect.read_work_pool(repo.pool).type, repo.deploy()) == ("process", {})
+    findings = asyncio.run(doctor._prefect(asyncio.run(load_site("blocks/prod.py"))))
+    assert [each.fix for each in findings if each.problem] == [
+        f"start one with `prefect worker start --pool {repo.pool}`"
+    ]
 
 
 def test_a_push_for_one_site_leaves_the_image_of_another(repo, prefect, registry):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import subprocess
@@ -12,6 +13,8 @@ import yaml
 from seatrial import Site
 from seatrial.cli import main
 from seatrial.deploy import starter
+from seatrial.deploy.project import read_project
+from seatrial.site.block import load_site
 from tests.cli.helpers import finish, start
 from tests.programs import program
 
@@ -24,11 +27,11 @@ def init(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(starter, "distribution", lambda name: PathDistribution(tmp_path))
 
-    def call(folder, record={"url": "https://example.com/s.git"} | GIT):
+    def call(folder, record={"url": "https://example.com/s.git"} | GIT, target=None):
         if record:
             (tmp_path / "direct_url.json").write_text(json.dumps(record))
         with pytest.raises(SystemExit) as exit:
-            main(["init", str(folder)])
+            main(["init", str(folder), *(["--target", target] if target else [])])
         return exit.value.code, *capfd.readouterr()
 
     return call
@@ -48,6 +51,36 @@ def test_the_new_repository_runs_at_once(init, tmp_path, prefect_url):
     ended = finish(start(folder, "run", "smoke", "--json", PREFECT_API_URL=prefect_url))
     assert ended["status"] == 0, ended
     assert json.loads(ended["out"])["tests"][0]["metrics"] == {"loss": 1}
+
+
+@pytest.mark.parametrize(
+    ("target", "pools", "extra"),
+    [("gke", ["tpu", "gpu"], ""), ("kubernetes", ["kubernetes"], "[s3]"), ("slurm", ["slurm"], "")],
+)
+def test_a_target_gets_its_site_and_only_the_files_that_it_needs(
+    init, tmp_path, monkeypatch, target, pools, extra
+):
+    status, out, err = init(folder := tmp_path / "team", target=target)
+    assert (status, err, "docker" in out) == (0, "", target != "slurm")
+    written = contents(folder)
+    monkeypatch.chdir(folder)
+    project = read_project(asyncio.run(load_site("blocks/prod.py")))
+    assert [each.kind for each in project.site.targets.values()] == ["local", target]
+    assert (list(project.pools), {entry.pool for entry in project.entries}) == (pools, {pools[0]})
+    assert f"seatrial{extra} @ git+" in written["pyproject.toml"]
+    if target == "slurm":
+        deployed = [name for name in written if name.startswith(("deployments/", ".docker"))]
+        assert sorted(deployed) == ["deployments/automations.yaml", "deployments/work-pools.yaml"]
+        assert project.warnings == []
+    else:
+        assert f"workPool: {pools[0]}\n" in written["deployments/worker-values.yaml"]
+    del written["requirements.lock"]
+    assert bool(re.search(r"(?i)google|gke|gs://|bigquery|\btpu", str(written))) == (target == "gke")
+
+
+def test_an_unknown_target_is_refused(init, tmp_path):
+    status, _, err = init(tmp_path / "team", target="eks")
+    assert status == 2 and "kubernetes" in err and not (tmp_path / "team").exists()
 
 
 def test_the_image_is_built_on_the_tested_versions(init, tmp_path):

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import configured_server
@@ -111,20 +111,22 @@ def _summary(changes: "list[Change]", dry_run: bool) -> str:
     return f"{counts['create']} created, {counts['update']} updated."
 
 
-def init(folder: Path = Path(), /) -> None:
+def init(folder: Path = Path(), /, *, target: Literal["gke", "kubernetes", "slurm"] | None = None) -> None:
     """Start a repository of suites, with a site and all that deploying needs. No file is overwritten.
 
     Parameters
     ----------
     folder
         Default: the current one.
+    target
+        Where the site's tests run. Default: only on this machine.
     """
     os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy import starter
 
     source = starter.installed_from()
     try:
-        for name, text in starter.files(starter.site_name(folder.resolve()), source).items():
+        for name, text in starter.files(starter.site_name(folder.resolve()), source, target).items():
             _create(folder / name, text)
         try:
             _create(folder / "prefect.yaml", prefect_yaml(folder))
@@ -132,17 +134,20 @@ def init(folder: Path = Path(), /) -> None:
             output.warn(f"prefect.yaml is not written: {error}")
     except OSError as error:
         raise BadInput(f"cannot write {error.filename}: {error.strerror}; choose another folder") from None
-    warn_of_source(source)
+    warn_of_source(source, has_image=target != "slurm")
     print("In that folder, try: seatrial run smoke")
 
 
-def warn_of_source(source: str) -> None:
+def warn_of_source(source: str, has_image: bool = True) -> None:
     """Say what the flow image's build needs in order to fetch Seatrial."""
     if source.removeprefix("git+").startswith("file:"):
+        who = "other machines and `docker build`" if has_image else "other machines"
         output.warn(
-            f"pyproject.toml depends on {source}, which other machines and `docker build` cannot reach; "
+            f"pyproject.toml depends on {source}, which {who} cannot reach; "
             "put Seatrial's git URL there before you share it"
         )
+    elif not has_image:
+        return
     elif source.startswith("git+ssh:"):
         output.warn(f"pyproject.toml depends on {source}; give `docker build` your key with `--ssh default`")
     else:  # an address does not show whether it is private

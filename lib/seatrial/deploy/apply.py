@@ -26,7 +26,7 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectLimitReached, ObjectNotFound, ObjectUnsupported
 from pydantic import Field, ValidationError
 
-from seatrial.deploy.project import SCHEDULE_SLUG, DeployedFlow, Json, Project, read_automations
+from seatrial.deploy.project import SCHEDULE_SLUG, DeployedFlow, Json, Project, pool_type, read_automations
 from seatrial.engine.capacity import lock_name
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
@@ -99,21 +99,25 @@ class SiteBlock(ServerObject):
             )
 
 
+@dataclass
 class WorkPool(ServerObject):
     kind = "pool"
+    type: str | None = None  # that it must have
 
     def _read(self) -> Json:
         pool = self.client.read_work_pool(self.name)
-        if pool.type != "kubernetes":
+        if self.type not in (None, pool.type):
             raise BadInput(
-                f"work pool {self.name!r} is of type {pool.type}, not kubernetes; delete or rename it"
+                f"work pool {self.name!r} is of type {pool.type}, not {self.type}; delete or rename it"
             )
         return {"template": pool.base_job_template}
 
     def write(self, fields: Json, live: Json | None) -> None:
         template = fields["template"]
         if live is None:
-            pool = actions.WorkPoolCreate(name=self.name, type="kubernetes", base_job_template=template)
+            pool = actions.WorkPoolCreate(
+                name=self.name, type=pool_type(template), base_job_template=template
+            )
             self.client.create_work_pool(pool)
         else:
             self.client.update_work_pool(self.name, actions.WorkPoolUpdate(base_job_template=template))
@@ -380,7 +384,7 @@ class _Deploy:
         site = self._site_block(project.site) if save_site else project.site
         self._ledger.production = site.production
         for name, template in project.pools.items():
-            self._pool(WorkPool(client, name), {"template": template})
+            self._pool(WorkPool(client, name, pool_type(template)), {"template": template})
         for name, target in site.targets.items():
             if target.capacity:
                 self._sync(Limit(client, lock_name(self._site, name)), {"limit": 1, "active": True})

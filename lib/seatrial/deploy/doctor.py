@@ -35,7 +35,7 @@ CHECK_SECONDS = 90
 async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[Finding]:
     workloads = [plan.preview(test) for plan in plans for test in plan.tests]
     images = {w.test.image for w in workloads if w.test.image and w.target.pulls_images}
-    secrets = {name for workload in workloads for name in workload.test.secrets}
+    secrets = {name for workload in workloads for name in site.secrets_for(workload.test)}
     writable = "let the site's credentials write there, or change the site's"
     checks = [
         _guarded("output", asyncio.to_thread(_output, site), f"{writable} output"),
@@ -132,9 +132,9 @@ async def _prefect(site: Site) -> list[Finding]:
             return [Finding("server"), *[await _check_workers(client, name) for name in pools]]
         project = await asyncio.to_thread(read_project, site)
         # The tag may have moved since, as for another site. That puts nothing out of date.
-        tag = project.job_variables["image"]
-        images = (str(each.job_variables.get("image")) for each in deployed)
-        project = project.with_image(next((each for each in images if each.startswith(f"{tag}@")), tag))
+        if tag := project.job_variables.get("image"):
+            images = (str(each.job_variables.get("image")) for each in deployed)
+            project = project.with_image(next((each for each in images if each.startswith(f"{tag}@")), tag))
         changes = await asyncio.to_thread(apply, project, dry_run=True, overwrite=False)
         findings = [finding for change in changes if (finding := _finding_for_change(site, change))]
         findings = [Finding("server"), *(findings or [Finding("site, deployments and automations")])]
@@ -160,12 +160,14 @@ def _finding_for_change(site: Site, change: Change) -> Finding | None:
 
 async def _check_workers(client: PrefectClient, pool: str) -> Finding:
     subject = f"work pool {pool}"
-    if (await client.read_work_pool(pool)).is_paused:
+    if (saved := await client.read_work_pool(pool)).is_paused:
         return Finding(subject, "it is paused", f"run `prefect work-pool resume {pool}`")
     if not any(
         worker.status == WorkerStatus.ONLINE for worker in await client.read_workers_for_work_pool(pool)
     ):
-        return Finding(subject, "it has no live worker", "start one with deployments/worker-values.yaml")
+        in_pods = saved.type == "kubernetes"
+        how = "deployments/worker-values.yaml" if in_pods else f"`prefect worker start --pool {pool}`"
+        return Finding(subject, "it has no live worker", f"start one with {how}")
     return Finding(subject)
 
 
@@ -207,6 +209,8 @@ def _output_grants(site: Site) -> Iterator[str]:
         bucket = quote("gs://" + site.output_root.split("/")[2])
         yield f"gcloud storage buckets add-iam-policy-binding {bucket} {MEMBER} --role roles/storage.objectUser"
         yield "# Grant the same to the accounts that tests run as: on GKE, most often the nodes' (docs/gke.md)."
+    elif site.output_root.startswith("s3://"):
+        yield f"# Let the flows and the tests list, get, put and delete objects under {site.output_root!r}."
 
 
 def _history_grants(site: Site, plans: Sequence[Plan]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Read and check what a repository deploys to a site, and write it as a prefect.yaml. This needs no server."""
 
 import posixpath
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,7 +33,7 @@ from seatrial.storage import is_url
 
 Json = dict[str, Any]
 
-DEFAULT_POOL = "tpu"
+DEFAULT_POOL = "tpu"  # or else the first
 POOLS = Path("deployments/work-pools.yaml")
 JOB_VARIABLES = Path("deployments/job-variables.yaml")
 AUTOMATIONS = Path("deployments/automations.yaml")
@@ -80,11 +81,13 @@ def read_project(site: Site) -> Project:
     if site.name == EMBEDDED:
         raise BadInput("the embedded site cannot be deployed; name another, as in --site blocks/prod.py")
     pools = _read(POOLS, dict[str, Json])
-    job_variables = _read(JOB_VARIABLES, Json)
+    in_pods = {name: template for name, template in pools.items() if pool_type(template) == "kubernetes"}
+    default = DEFAULT_POOL if DEFAULT_POOL in pools else next(iter(pools), DEFAULT_POOL)
+    job_variables = _read(JOB_VARIABLES, Json) if in_pods or JOB_VARIABLES.exists() else {}
     read_automations(site.name, UUID(int=0))
     entries, problems, warnings = [], [], []
     for suite in find_suites(None):
-        entries.append(_suite_entry(suite, site))
+        entries.append(_suite_entry(suite, site, default))
         try:
             warnings += _check(suite, site)
         except BadInput as error:
@@ -96,21 +99,39 @@ def read_project(site: Site) -> Project:
             (problems if name in ESSENTIAL else warnings).append(lack)
             continue
         parameters = {"site": site.name} if "site" in flow.parameters.properties else {}
-        entries.append(DeployedFlow(flow, f"{file}:{name}", DEFAULT_POOL, cron, ["upkeep"], parameters))
+        entries.append(DeployedFlow(flow, f"{file}:{name}", default, cron, ["upkeep"], parameters))
     problems += [
         f"{entry.flow.name}: {POOLS} has no work pool {entry.pool!r}; {suggest(entry.pool, pools)}"
         for entry in entries
         if entry.pool not in pools
     ]
-    if _has_no_image(job_variables):
-        warnings.append(f"{JOB_VARIABLES} names no real image yet, so no flow pod can start; set it")
-    else:
-        for pool in sorted({entry.pool for entry in entries} & pools.keys()):
-            problems += lost_with_the_pod(site, pool, pools[pool], job_variables)
-    problems += _in_job_variables(job_variables, pools)
+    if in_pods:
+        needed = (name for name in ("image", "namespace") if not job_variables.get(name))
+        problems += [f"{JOB_VARIABLES} sets no {name}; add it" for name in needed]
+        if _has_no_image(job_variables):
+            warnings.append(f"{JOB_VARIABLES} names no real image yet, so no flow pod can start; set it")
+        else:
+            for pool in sorted({entry.pool for entry in entries} & in_pods.keys()):
+                problems += lost_with_the_pod(site, pool, pools[pool], job_variables)
+        warnings += _missing_from_the_image(site)
+    problems += _in_job_variables(job_variables, in_pods or pools)
     if problems:
         raise BadInput(*dict.fromkeys(problems))
     return Project(site, entries, pools, job_variables, warnings)
+
+
+def pool_type(template: Json) -> str:
+    """Return the type of a work pool: its flows run in pods, or else as processes beside the worker."""
+    return "kubernetes" if "job_manifest" in (template.get("job_configuration") or ()) else "process"
+
+
+def _missing_from_the_image(site: Site) -> Iterator[str]:
+    files = filter(Path.is_file, [Path("pyproject.toml"), Path("deployments/Dockerfile")])
+    has_s3 = any(
+        re.search(rb"(?m)^[^#\n]*(\[[\w, ]*\bs3\b[\w, ]*\]|s3fs)", file.read_bytes()) for file in files
+    )
+    if site.output_root.startswith("s3://") and not has_s3:
+        yield "the flow image lacks what s3:// needs; in pyproject.toml, depend on `seatrial[s3] @ …`"
 
 
 async def pin_image(project: Project) -> Project:
@@ -140,13 +161,13 @@ def read_automations(site: str, revive_id: UUID) -> list[AutomationCore]:
     return automations
 
 
-def _suite_entry(suite: Suite, site: Site) -> DeployedFlow:
+def _suite_entry(suite: Suite, site: Site, default_pool: str) -> DeployedFlow:
     definition = suite.definition
     module = sys.modules[definition.function.__module__]
     variable = next(name for name, value in vars(module).items() if value is suite)
     file = Path(str(module.__file__)).relative_to(Path.cwd())
     tags = sorted({suite_tag(site.name), definition.team, *definition.tags})
-    pool = definition.work_pool or DEFAULT_POOL
+    pool = definition.work_pool or default_pool
     return DeployedFlow(suite, f"{file}:{variable}", pool, definition.cron, tags, {"site": site.name})
 
 
@@ -155,10 +176,12 @@ def _check(suite: Suite, site: Site) -> list[str]:
     if not (required := definition.required_parameters):
         plan = make_plan(definition, site, {})
         # These work on a laptop, where they are exported, and then fail on the first night.
+        # S3's variables are in every flow's environment.
         unheld = [
-            f"secret {name} has no block, so a flow pod may lack it; name one in the site's secrets"
+            f"secret {name} has no block, so a deployed run may lack it; name one in the site's secrets"
             for name in sorted({name for test in plan.tests for name in site.secrets_for(test)})
             if name not in site.secrets
+            and not (name.startswith("AWS_") and site.output_root.startswith("s3://"))
         ]
         return [f"{suite.name}: {warning}" for warning in [*plan.warnings, *unheld]]
     # Its tests are not known until someone gives the parameters.
@@ -171,9 +194,7 @@ def _check(suite: Suite, site: Site) -> list[str]:
 
 
 def _in_job_variables(given: Json, pools: dict[str, Json]) -> list[str]:
-    problems = [
-        f"{JOB_VARIABLES} sets no {name}; add it" for name in ("image", "namespace") if not given.get(name)
-    ]
+    problems = []
     for pool, template in pools.items():
         try:
             known = template["variables"]["properties"].keys()
@@ -217,12 +238,12 @@ def lost_with_the_pod(
     if not is_url(site.output_root) and not _is_shared(site.output, mounts):
         yield (
             f"site {site.name!r} keeps its output on a flow pod's disk, so Retry would run every test again "
-            f"and an evicted run could not re-attach; set output='gs://…', {or_mount}"
+            f"and an evicted run could not re-attach; set output='gs://…' or 's3://…', {or_mount}"
         )
     if site.history.kind == "sqlite" and not _is_shared(site.history.path, mounts):
         yield (
             f"site {site.name!r} keeps its history on a flow pod's disk, which ends with the run; "
-            f"set history=BigQueryHistory(…), {or_mount}"
+            f"set history=BigQueryHistory(…) or PostgresHistory(…), {or_mount}"
         )
 
 

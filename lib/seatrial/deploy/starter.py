@@ -4,9 +4,10 @@ import json
 import re
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
-from seatrial.deploy.project import JOB_VARIABLES, PLACEHOLDER
+from seatrial.deploy.project import AUTOMATIONS, DEFAULT_POOL, JOB_VARIABLES, PLACEHOLDER, POOLS
 from seatrial.site.model import EMBEDDED
 from seatrial.spec.errors import BadInput
 
@@ -31,28 +32,91 @@ bypass-selection = true  # installing this project installs only its dependencie
 
 LOCK = "requirements.lock"
 LOCK_HEADER = """\
-# The versions that Seatrial was tested with. deployments/Dockerfile installs no others of these packages.
+# The versions that Seatrial was tested with. Give this file to pip as --constraint.
 # After you add a dependency or move to another Seatrial, this keeps the versions that still fit:
 #   uv pip compile pyproject.toml --universal --no-emit-package seatrial --output-file requirements.lock
 """
 
+Kind = Literal["gke", "kubernetes", "slurm"]
 SITE = '''\
 """The one place that says where tests run, and where their results go."""
 
-from seatrial import Local, Site  # also BigQueryHistory, GkeCluster, GpuVms, TpuVms
+{imports}
 
 site = Site(
     name="{name}",
     production=True,  # suites' schedules are active
-    # A flow pod's disk ends with its run, so set these two before you deploy to Kubernetes.
-    # output="gs://my-bucket/seatrial",
-    # history=BigQueryHistory(project="my-project", dataset="seatrial"),
+{stores}
     targets={{
         "local": Local(),
-        # "v5p": GkeCluster(project="my-project", location="us-east5", name="nightly"),
+{target}
     }},
 )
 '''
+_ON_GOOGLE = """\
+    # A flow pod's disk ends with its run, so set these two before you deploy to Kubernetes.
+    # output="gs://my-bucket/seatrial",
+    # history=BigQueryHistory(project="my-project", dataset="seatrial"),"""
+_POSTGRES = """\
+    # history=PostgresHistory(secret="HISTORY_URL"),
+    # secrets={"HISTORY_URL": "history-url"},  # the name of a Secret block"""
+_GKE = '"cluster": GkeCluster(project="my-project", location="us-east5", name="nightly"),'
+SITES: dict[Kind | None, dict[str, str]] = {
+    None: {
+        "imports": "from seatrial import Local, Site  # also KubernetesCluster, GkeCluster, Slurm, GpuVms, TpuVms",
+        "stores": _ON_GOOGLE,
+        "target": f"        # {_GKE}",
+    },
+    "gke": {
+        "imports": "from seatrial import GkeCluster, Local, Site  # also BigQueryHistory",
+        "stores": _ON_GOOGLE,
+        "target": f"        {_GKE}",
+    },
+    "kubernetes": {
+        "imports": "from seatrial import KubernetesCluster, Local, Site  # also Accelerator, PostgresHistory",
+        "stores": f"""\
+    # A flow pod's disk ends with its run, so set these before you deploy.
+    # output="s3://my-bucket/seatrial",
+{_POSTGRES}""",
+        "target": """\
+        # kubectl's current context, and in a flow pod the pod's own cluster.
+        "cluster": KubernetesCluster(
+            namespace="default",
+            # pod_secrets=["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"],  # for tests that write to the output
+        ),""",
+    },
+    "slurm": {
+        "imports": """\
+from pathlib import Path
+
+from seatrial import Local, Site, Slurm  # also Accelerator, PostgresHistory
+
+SHARED = Path.home() / "seatrial"  # every node must see it at this path""",
+        "stores": f"""\
+    output=f"{{SHARED}}/output",
+    # SQLite serves one machine. To share the history with others:
+{_POSTGRES}""",
+        "target": """        "cluster": Slurm(folder=str(SHARED)),  # also partition=, account= and login=""",
+    },
+}
+
+PROCESS_POOL = """\
+# Each work pool's base job template, by the pool's name. Start its worker in this repository's root,
+# on a machine that reaches Slurm: prefect worker start --pool slurm
+slurm:
+  variables:
+    type: object
+    properties:
+      env: {type: object, title: Environment, additionalProperties: {type: string}}
+  job_configuration:
+    working_dir: .
+    env:
+      # Pauses double from 2 s, so this rides out half an hour without a server.
+      PREFECT_CLIENT_MAX_RETRIES: "10"
+      PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "60"
+      PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: "false"
+      DO_NOT_TRACK: "1"
+"""
 
 SUITE = '''\
 from collections.abc import Iterator
@@ -64,7 +128,7 @@ from seatrial import LogPattern, Test, Threshold, suite
 def smoke() -> Iterator[Test]:
     """Reads a loss from a script's log, and checks it."""
     yield Test(
-        name="loss-falls",
+        name="loss-falls",  # it runs on this machine, until you name another of the site's with target=
         run="for step in 1 2 3; do echo step $step loss $((4 - step)); done",
         metrics=[LogPattern(r"step (?P<step>\\d+) loss (?P<loss>\\S+)")],
         checks=[Threshold("loss", at_most=1.5)],
@@ -124,8 +188,8 @@ $ seatrial run smoke
 |---|---|
 | `flows/` | Suites, one a file. `flows/upkeep/` holds Seatrial's own flows, such as the janitor |
 | `blocks/prod.py` | The site `{name}`: clusters, output and secrets |
-| `deployments/` | Work pools, automations, RBAC, the workers' Helm values and the flow image |
-| `requirements.lock` | The versions that the flow image is built on |
+| `deployments/` | Work pools, automations, and whatever else the workers need |
+| `requirements.lock` | The versions that Seatrial was tested with |
 | `prefect.yaml` | Generated by `seatrial deploy --site blocks/prod.py --write-yaml` |
 
 To deploy, follow Seatrial's `docs/tutorial.md` on one machine, or `docs/deploying.md` on Kubernetes. Then
@@ -139,18 +203,31 @@ def site_name(folder: Path) -> str:
     return name if name not in ("", EMBEDDED) else "team"
 
 
-def files(name: str, source: str) -> dict[str, str]:
+def files(name: str, source: str, kind: Kind | None = None) -> dict[str, str]:
     """Return the text of each file but prefect.yaml, which is generated from them."""
-    requirement = json.dumps(f"seatrial @ {source}", ensure_ascii=False)
+    requirement = json.dumps(f"seatrial{'[s3]' * (kind == 'kubernetes')} @ {source}", ensure_ascii=False)
     return {
         "pyproject.toml": PYPROJECT.format(name=name, requirement=requirement),
         "README.md": README.format(name=name),
         ".gitignore": "__pycache__/\n.seatrial/\n.venv/\n",
         "blocks/__init__.py": '"""This installation: its sites and its images."""\n',
-        "blocks/prod.py": SITE.format(name=name),
+        "blocks/prod.py": SITE.format(name=name, **SITES[kind]),
         "flows/example/smoke.py": SUITE.format(name=name),
         WORKFLOW_PATH: WORKFLOW,
-    } | _shipped()
+    } | _needed(_shipped(), kind)
+
+
+def _needed(shipped: dict[str, str], kind: Kind | None) -> dict[str, str]:
+    """Return the shipped files as this kind of site needs them."""
+    pools, values = str(POOLS), "deployments/worker-values.yaml"
+    if kind == "slurm":  # its flows are processes, with no image and no cluster
+        kept = (LOCK, str(AUTOMATIONS), "flows/")
+        return {path: text for path, text in shipped.items() if path.startswith(kept)} | {pools: PROCESS_POOL}
+    if kind == "kubernetes":  # it has one pool
+        first = shipped[pools].removesuffix("\ngpu: *flow-pod\n")
+        shipped[pools] = first.replace(f"{DEFAULT_POOL}: &flow-pod", f"{kind}:")
+        shipped[values] = shipped[values].replace(f"workPool: {DEFAULT_POOL}", f"workPool: {kind}")
+    return shipped
 
 
 def _shipped() -> dict[str, str]:
