@@ -113,7 +113,9 @@ def test_plain_prefect_deploy_schedules_the_janitor_on_any_site(project):
 
 @pytest.mark.parametrize("end", ["", "\n", "\r\n"])
 def test_the_manuals_command_keeps_a_newline_out_of_the_api_key(tmp_path, end):
-    [command] = re.findall(r".*kubectl create secret .*", (ROOT / "docs/deploying.md").read_text())
+    [command] = re.findall(
+        r".*kubectl create secret generic prefect.*", (ROOT / "docs/deploying.md").read_text()
+    )
     (tmp_path / "FILE_WITH_THE_KEY").write_bytes(f"pnu_key{end}".encode())
     env = {
         "PATH": f"{Path(program('kubectl')).parent}:{os.defpath}",
