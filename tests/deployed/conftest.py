@@ -1,4 +1,4 @@
-"""One installation serves all these tests, one at a time."""
+"""These tests run one at a time, on an installation on GKE and then on one with nothing of Google's."""
 
 import os
 from contextlib import ExitStack
@@ -19,9 +19,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(1200))
 
 
+def pytest_generate_tests(metafunc):
+    if "deployed" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("only_on")
+        metafunc.parametrize("installation", mark.args if mark else ["gke", "kubernetes"], indirect=True)
+
+
 @pytest.fixture(scope="package")
 def installation(request, tmp_path_factory):
-    from tests.deployed.installation import BIN, Installation
+    from tests.deployed.installation import BIN, OnGoogle, OnOwnHardware
     from tests.deployed.servers import DeadEnd, PrefectServer, serving
     from tests.standins.cluster.cluster import Cluster
     from tests.standins.gcs import emulator
@@ -37,15 +43,19 @@ def installation(request, tmp_path_factory):
         plane, background = map(request.getfixturevalue, ["control_plane", "cluster_background"])
         cluster = Cluster(plane, background, tmp_path_factory.mktemp("cluster"))
         stack.callback(cluster.close)
-        gcs = enter(emulator())
-        installation = Installation(folder, server, cluster, enter(serving(Registry())), gcs, env)
+        common = folder, server, cluster, enter(serving(Registry())), env
+        if getattr(request, "param", "gke") == "gke":
+            installation = OnGoogle(*common, gcs=enter(emulator()), google_key=enter(TokenServer()).key)
+        else:
+            s3, postgres = map(request.getfixturevalue, ["s3_server", "postgres_server"])
+            installation = OnOwnHardware(*common, s3=s3, postgres=postgres)
         enter(installation.client)
         stack.callback(installation.api.close)
         installation.write_repository()
         installation.prepare_cluster()
         server.wait_until_ready()
-        installation.deploy(enter(TokenServer()).key)
-        enter(installation.worker("tpu", server.url))
+        installation.deploy()
+        enter(installation.worker(installation.pool, server.url))
         yield installation
     assert not dead_end.asked, "something tried to reach beyond loopback"
 
@@ -69,19 +79,20 @@ def deployed(installation):
                 installation.client.delete_flow_run(run.id)
                 cluster.remove_pod(pod.pod)
     try:
-        kinds = ("JobSet", "Secret", "Service", "Pod")
+        kinds = ("JobSet", "Job", "Secret", "Service", "Pod")
         wait_for(lambda: not any(cluster.list(kind, SITE) for kind in kinds), "all of ours to go", 60)
     finally:
         cluster.delete("JobSet", "")
+        for job in cluster.list("Job", SITE):
+            cluster.delete("Job", job, propagationPolicy="Background")
 
 
 @pytest.fixture
 def desk(deployed, tmp_path):
-    from tests.deployed.installation import IMAGE
     from tests.deployed.runs import Desk
 
-    desk = Desk(deployed.cluster, tmp_path)
-    deployed.cluster.add_image(IMAGE, HERE, env={"DESK": str(tmp_path)})
+    desk = Desk(deployed.cluster, tmp_path, deployed.kind)
+    deployed.cluster.add_image(deployed.image, HERE, env={"DESK": str(tmp_path)})
     deployed.cluster.watcher.listeners.append(desk.notice)
     yield desk
     deployed.cluster.watcher.listeners.remove(desk.notice)

@@ -1,17 +1,24 @@
 """A team's repository, deployed with `seatrial deploy` and the shipped files onto the test cluster."""
 
 import json
+import os
 import shutil
+import sqlite3
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import yaml
 from prefect.client.orchestration import SyncPrefectClient
 
+from seatrial.backends.kubernetes.manifests import labels
+from seatrial.history.postgres import PostgresStore
+from seatrial.history.sqlite import SqliteStore
+from seatrial.storage import parts
 from tests.deployed.runs import FlowRun
 from tests.deployed.servers import PREFECT, Process
 
@@ -19,14 +26,15 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 BIN = Path(sys.executable).parent
 SITE = "nightly"
-IMAGE = "gcr.io/ml-nightly/maxtext"
-FLOW_IMAGE = "gcr.io/ml-nightly/flows:1"
 BLOCKS = """
-import sys, json
+import json, sys
 from prefect.blocks.system import Secret
-from prefect_gcp import GcpCredentials
-Secret(value="hf_0123456789").save("hf-token")
-GcpCredentials(service_account_info=json.loads(sys.argv[1])).save("google")
+for name, value in json.loads(sys.argv[1]).items():
+    if name == "google":
+        from prefect_gcp import GcpCredentials
+        GcpCredentials(service_account_info=value).save(name)
+    else:
+        Secret(value=value).save(name)
 """
 
 
@@ -45,15 +53,12 @@ def share_with_flow_pods(repository, folder):
 
 
 class Installation:
-    def __init__(self, folder, server, cluster, registry, gcs, env):
-        self.folder, self.server, self.cluster, self.registry, self.gcs = (
-            folder,
-            server,
-            cluster,
-            registry,
-            gcs,
-        )
-        self.env, self.history, self.repository = env, folder / "history.db", folder / "repository"
+    """What all sites have. A subclass gives the cluster's kind, the hardware and the stores."""
+
+    def __init__(self, folder, server, cluster, registry, env):
+        self.folder, self.server, self.cluster, self.registry = folder, server, cluster, registry
+        self.env, self.operator_env, self.repository = env, {}, folder / "repository"
+        self.image, self.flow_image = f"{self.images}/maxtext", f"{self.images}/flows:1"
         self.client = SyncPrefectClient(server.url)
         self.api = httpx.Client(base_url=server.url, timeout=60, trust_env=False)
         self.api.event_hooks["response"].append(httpx.Response.raise_for_status)
@@ -61,39 +66,20 @@ class Installation:
 
     def write_repository(self):
         shutil.copytree(HERE / "repository", self.repository)
-        for name in (
-            "deployments",
-            "flows/upkeep",
-            "blocks/images.py",
-            "blocks/maxtext.py",
-            "flows/multipod/maxtext_gpu_end_to_end.py",
-        ):
-            source, copy = ROOT / name, self.repository / name
-            copy.parent.mkdir(exist_ok=True)
-            (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
+        site = {"name": SITE, "production": True} | self.write_the_rest()
+        site["secrets"] = {"HF_TOKEN": "hf-token"} | site.get("secrets", {})
         variables = self.repository / "deployments/job-variables.yaml"
-        variables.write_text(json.dumps({"image": FLOW_IMAGE, "namespace": self.cluster.namespace}))
-        self.registry.push(FLOW_IMAGE)
-        share_with_flow_pods(self.repository, self.folder)
-        here = {"kind": "gke", "project": "ml-nightly", "location": "us-east5", "name": "nightly"}
-        here |= {"in_cluster": True, "namespace": self.cluster.namespace}
-        gpus = here | {"legacy_gpu_layout": True}
-        site = {
-            "name": SITE,
-            "production": True,
-            "output": self.gcs.bucket("ml-nightly"),
-            "history": {"kind": "sqlite", "path": str(self.history)},
-            "targets": {"v5p": here, "two-slices": here | {"capacity": 8}, "a3": gpus, "a3plus": gpus},
-            "secrets": {"HF_TOKEN": "hf-token"},
-            "gcp_credentials": "google",
-            "endpoints": self.registry.endpoints | {"storage.googleapis.com": self.gcs.url},
-        }
+        variables.write_text(json.dumps({"image": self.flow_image, "namespace": self.cluster.namespace}))
+        self.registry.push(self.flow_image)
+        (self.repository / "blocks/hardware.py").write_text(
+            f"ACCELERATOR, IMAGE = {self.accelerator, self.image}"
+        )
         (self.repository / f"blocks/{SITE}.py").write_text(
             f"from seatrial import Site\nsite = Site(**{site!r})"
         )
 
-    def deploy(self, google_key):
-        self.command("python", "-c", BLOCKS, json.dumps(google_key))
+    def deploy(self):
+        self.command("python", "-c", BLOCKS, json.dumps({"hf-token": "hf_0123456789"} | self.blocks))
         self.command("seatrial", "deploy", "--site", f"blocks/{SITE}.py")
         deployments = self.client.read_deployments()
         self.deployments = {self.client.read_flow(each.flow_id).name: each for each in deployments}
@@ -108,18 +94,16 @@ class Installation:
     def prepare_cluster(self):
         """As the comments in the shipped files say, but with workers and workloads in one namespace."""
         cluster = self.cluster
-        for file in sorted((ROOT / "deployments/rbac").glob("*.yaml")):
+        for file in sorted((self.repository / "deployments/rbac").glob("*.yaml")):
             for thing in yaml.safe_load_all(file.read_text()):
                 cluster.create(thing)
         who = [{"kind": "User", "name": f"system:serviceaccount:{cluster.namespace}:seatrial-flow"}]
         for kind, name in (("Role", "seatrial-workloads"), ("ClusterRole", "seatrial-cluster-reader")):
             binding = {"metadata": {"name": name}, "roleRef": {"kind": kind, "name": name}, "subjects": who}
             cluster.create({"kind": f"{kind}Binding"} | binding)
-        cluster.add_nodes("n2-standard-8-1", 2)
-        cluster.add_nodes("v5p-8", 4)
         # Each pod works in a copy of its own.
         copy = ["sh", "-c", 'cp -R "$0/flows" "$0/blocks" . && exec "$@"', str(self.repository)]
-        cluster.add_image(FLOW_IMAGE, entrypoint=copy, env=self.env)
+        cluster.add_image(self.flow_image, entrypoint=copy, env=self.env)
 
     @contextmanager
     def worker(self, pool, api_url, hurried=True):
@@ -157,17 +141,18 @@ class Installation:
 
     def command(self, program, *words):
         """As an operator runs it, in the repository."""
-        env = self.env | {"HOME": str(self.folder / "operator"), "PREFECT_API_URL": self.server.url}
+        env = self.env | self.operator_env | {"HOME": str(self.folder / "operator")}
+        env["PREFECT_API_URL"] = self.server.url
         done = subprocess.run(
             [BIN / program, *words], env=env, cwd=self.repository, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def push_image(self, name=IMAGE):
+    def push_image(self, name=None):
         """The digest for each date. A new day may begin before the run does."""
         days = [datetime.now(UTC).date() + timedelta(days) for days in (0, 1)]
-        return {day: self.registry.push(f"{name}:{day}") for day in days}
+        return {day: self.registry.push(f"{name or self.image}:{day}") for day in days}
 
     def start(self, flow, **parameters):
         deployment = self.deployments[flow]
@@ -197,7 +182,102 @@ class Installation:
         yield
         self.api.patch(path, json={"data": block["data"]})
 
+    def workloads(self):
+        return self.cluster.list(self.kind, labels.SITE)
+
+
+class OnGoogle(Installation):
+    """GKE as xpk makes it, Cloud Storage, and SQLite on a volume."""
+
+    kind, pool, accelerator, images = "JobSet", "tpu", "v5p-8", "gcr.io/ml-nightly"
+
+    def __init__(self, *common, gcs, google_key):
+        super().__init__(*common)
+        self.gcs, self.blocks, self.history = gcs, {"google": google_key}, self.folder / "history.db"
+        self.store = SqliteStore(self.history)
+
+    def write_the_rest(self):
+        """Write the repository's other files, and return the site's fields."""
+        for name in (
+            "deployments",
+            "flows/upkeep",
+            "blocks/images.py",
+            "blocks/maxtext.py",
+            "flows/multipod/maxtext_gpu_end_to_end.py",
+        ):
+            source, copy = ROOT / name, self.repository / name
+            copy.parent.mkdir(exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
+        share_with_flow_pods(self.repository, self.folder)
+        here = {"kind": "gke", "project": "ml-nightly", "location": "us-east5", "name": "nightly"}
+        here |= {"in_cluster": True, "namespace": self.cluster.namespace}
+        gpus = here | {"legacy_gpu_layout": True}
+        return {
+            "output": self.gcs.bucket("ml-nightly"),
+            "history": {"kind": "sqlite", "path": str(self.history)},
+            "targets": {"cluster": here, "two-slices": here | {"capacity": 8}, "a3": gpus, "a3plus": gpus},
+            "gcp_credentials": "google",
+            "endpoints": self.registry.endpoints | {"storage.googleapis.com": self.gcs.url},
+        }
+
+    def prepare_cluster(self):
+        super().prepare_cluster()
+        self.cluster.add_nodes("n2-standard-8-1", 2)
+        self.cluster.add_nodes("v5p-8", 4)
+
+    def query(self, statement):
+        with closing(sqlite3.connect(self.history)) as database:
+            return database.execute(statement.format(table="results")).fetchall()
+
     def read(self, url):
         """Return a log, joined from its parts."""
         bucket, _, key = url.removeprefix("gs://").partition("/")
         return b"".join(self.gcs.read_all(bucket, prefix=f"{key}/").values()).decode()
+
+
+class OnOwnHardware(Installation):
+    """What `init --target kubernetes` writes, with S3 and PostgreSQL. Nothing of Google's is there."""
+
+    kind, pool, accelerator, images = "Job", "kubernetes", "mi300x-4", "registry.example/ml-nightly"
+
+    def __init__(self, *common, s3, postgres):
+        super().__init__(*common)
+        self.s3, self._postgres, self.blocks = s3, postgres, {"history-url": postgres.database()}
+        self.operator_env = s3.env | {"KUBECONFIG": str(self.cluster.kubeconfig_file)}
+        self.store = PostgresStore("HISTORY_URL", lambda _: self.blocks["history-url"])
+
+    def write_the_rest(self):
+        self.command("seatrial", "init", "--target", "kubernetes")
+        here = {"kind": "kubernetes", "namespace": self.cluster.namespace}
+        here["pod_secrets"] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"]
+        gpus = {
+            "name": self.accelerator,
+            "chips": 4,
+            "resource": "amd.com/gpu",
+            "node_selector": {"gpu": "mi300x"},
+        }
+        return {
+            "output": f"{self.s3.bucket()}/seatrial",
+            "history": {"kind": "postgres", "secret": "HISTORY_URL"},
+            "secrets": {"HISTORY_URL": "history-url"},
+            "accelerators": [gpus],
+            "targets": {"cluster": here, "two-slices": here | {"capacity": 8}, "local": {"kind": "local"}},
+            "endpoints": {"registry.example": self.registry.endpoints["registry.example"]},
+        }
+
+    def prepare_cluster(self):
+        super().prepare_cluster()
+        self.cluster.create(
+            {"kind": "Secret", "metadata": {"name": "seatrial-env"}, "stringData": self.s3.env}
+        )
+        for _ in range(2):
+            self.cluster.add_node({})
+            self.cluster.add_node({"amd.com/gpu": "8"}, {"gpu": "mi300x"})
+
+    def query(self, statement):
+        statement = statement.format(table="seatrial_results")
+        return list(map(tuple, self._postgres.query(statement, self.blocks["history-url"])))
+
+    def read(self, url):
+        with patch.dict(os.environ, self.s3.env):
+            return b"".join(parts.chunks(url)).decode()

@@ -2,16 +2,13 @@
 
 import datetime as dt
 import json
-import sqlite3
-from contextlib import closing
 
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.history.sqlite import SqliteStore
 from tests.engine.running import subflows
 from tests.helpers import wait_for
 
 PATIENCE = 400
-GEMMA, LLAMA, SFT = "gemma-2b-v5p-8", "llama2-7b-v5p-8", "llama2-7b-sft-v5p-8"
+GEMMA, LLAMA, SFT = "gemma-2b", "llama2-7b", "llama2-7b-sft"
 
 
 class FlowRun:
@@ -44,7 +41,7 @@ class FlowRun:
 
     @property
     def results(self):
-        results = SqliteStore(self.deployed.history).read(since=dt.date.min)
+        results = self.deployed.store.read(since=dt.date.min)
         return {result.id: result for result in results if result.run_id == self.id}
 
     @property
@@ -54,20 +51,20 @@ class FlowRun:
     @property
     def history_rows(self):
         """Those of earlier attempts too."""
-        query = "SELECT result ->> 'verdict', attempts FROM results WHERE run_id = ?"
-        with closing(sqlite3.connect(self.deployed.history)) as database:
-            return database.execute(query, [self.id]).fetchall()
+        rows = self.deployed.query(f"SELECT result, attempts FROM {{table}} WHERE run_id = '{self.id}'")
+        return [(json.loads(result)["verdict"], attempts) for result, attempts in rows]
 
 
 class Desk:
-    """The folder that train.sh looks at, and an account of the JobSets, from a watch."""
+    """The folder that train.sh looks at, and an account of the workloads, from a watch."""
 
-    def __init__(self, cluster, folder):
+    def __init__(self, cluster, folder, kind):
+        self._kind = kind
         self._cluster, self._folder, self._earlier = cluster, folder, len(cluster.runs)
         self.created, self.deleted, self.most_at_once = {}, set(), 0
 
     def notice(self, kind, thing, gone):
-        if kind == "JobSet":
+        if kind == self._kind and labels.RESOURCE in thing["metadata"].get("annotations", {}):
             self.created[thing["metadata"]["uid"]] = thing
             if gone:
                 self.deleted.add(thing["metadata"]["uid"])
@@ -89,7 +86,7 @@ class Desk:
 
     @property
     def run_ids(self):
-        annotations = [jobset["metadata"]["annotations"] for jobset in self.created.values()]
+        annotations = [owner["metadata"]["annotations"] for owner in self.created.values()]
         return [json.loads(each[labels.RESOURCE])["run_id"] for each in annotations]
 
     def wait_until_ran(self, *models):

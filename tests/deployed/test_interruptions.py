@@ -62,13 +62,13 @@ def test_a_run_that_loses_its_pod_comes_back_to_the_same_workload(deployed, desk
 
 
 @pytest.mark.slow
-def test_cancelling_the_run_deletes_every_jobset_in_time(deployed, desk):
+def test_cancelling_the_run_deletes_every_workload_in_time(deployed, desk):
     run = deployed.start("maxtext_pretraining")
     desk.wait_until_ran("gemma-2b", "llama2-7b")
     began = time.monotonic()
     deployed.client.set_flow_run_state(run.id, Cancelling())
-    wait_for(lambda: not deployed.cluster.list("JobSet"), "the deletes")
-    print(f"no JobSet {time.monotonic() - began:.1f} s after the cancel")
+    wait_for(lambda: not deployed.workloads(), "the deletes")
+    print(f"no workload {time.monotonic() - began:.1f} s after the cancel")
 
     # Past its 30 s the flow is killed, and records nothing.
     assert run.ended().is_cancelled()
@@ -84,8 +84,8 @@ def test_cancelling_a_subflow_stops_that_test_alone(deployed, desk):
     (subflow,) = [sub for sub in run.subflows if sub.name == LLAMA]
     began = time.monotonic()
     deployed.client.set_flow_run_state(subflow.id, Cancelling())
-    wait_for(lambda: len(deployed.cluster.list("JobSet")) == 1, "its delete")
-    print(f"its JobSet went {time.monotonic() - began:.1f} s after the cancel")
+    wait_for(lambda: len(deployed.workloads()) == 1, "its delete")
+    print(f"its workload went {time.monotonic() - began:.1f} s after the cancel")
     desk.finish({"gemma-2b": 2.41})
 
     assert run.ended().is_failed()

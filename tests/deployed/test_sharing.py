@@ -65,6 +65,7 @@ def use_up_the_requests(cloud):
             pass
 
 
+@pytest.mark.only_on("gke")
 @pytest.mark.parametrize("account", ["ours alone", "shared"])
 @pytest.mark.long
 def test_thirty_noisy_tests_pass_within_clouds_smallest_limits(deployed, desk, cloud, tmp_path, account):
