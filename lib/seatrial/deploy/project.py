@@ -3,6 +3,7 @@
 import posixpath
 import re
 import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -126,12 +127,13 @@ def pool_type(template: Json) -> str:
 
 
 def _missing_from_the_image(site: Site) -> Iterator[str]:
-    files = filter(Path.is_file, [Path("pyproject.toml"), Path("deployments/Dockerfile")])
-    has_s3 = any(
-        re.search(rb"(?m)^[^#\n]*(\[[\w, ]*\bs3\b[\w, ]*\]|s3fs)", file.read_bytes()) for file in files
-    )
-    if site.output_root.startswith("s3://") and not has_s3:
-        yield "the flow image lacks what s3:// needs; in pyproject.toml, depend on `seatrial[s3] @ …`"
+    with suppress(OSError, ValueError, KeyError):  # then the image is built in some other way
+        installed = str(
+            tomllib.loads(Path("pyproject.toml").read_text("utf-8-sig"))["project"]["dependencies"]
+        )
+        installed += Path("deployments/Dockerfile").read_text()
+        if site.output_root.startswith("s3://") and not re.search(r"[\[,] ?s3[\],]|s3fs", installed):
+            yield "the flow image lacks what s3:// needs; in pyproject.toml, depend on `seatrial[s3] @ …`"
 
 
 async def pin_image(project: Project) -> Project:
