@@ -274,7 +274,8 @@ def test_a_site_on_s3_needs_the_extra_in_its_image(offline):
 
 
 def test_flows_that_run_as_processes_need_no_image(repo, prefect):
-    project.POOLS.write_text(starter.PROCESS_POOL.replace("\nslurm:", f"\n{repo.pool}:"))
+    pools = starter.files("team", "file:///unused", "slurm")[str(project.POOLS)]
+    project.POOLS.write_text(pools.replace("\nslurm:", f"\n{repo.pool}:"))
     project.JOB_VARIABLES.unlink()
     assert repo.deploy()[f"pool {repo.pool}"]["action"] == "create"
     assert (prefect.read_work_pool(repo.pool).type, repo.deploy()) == ("process", {})

@@ -100,7 +100,8 @@ def test_the_workflow_passes_actionlint_and_names_no_secret(init, tmp_path):
 
 
 def test_a_second_push_does_not_kill_a_run_that_holds_hardware():
-    assert yaml.safe_load(starter.WORKFLOW)["concurrency"]["cancel-in-progress"] is False
+    workflow = starter.files("team", "file:///unused")[starter.WORKFLOW_PATH]
+    assert yaml.safe_load(workflow)["concurrency"]["cancel-in-progress"] is False
 
 
 def test_it_overwrites_nothing(init, tmp_path):
