@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
+import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
@@ -79,6 +80,17 @@ async def test_a_plugins_token_is_kept_until_half_of_its_life_is_over(
     assert plugin.runs == 2
 
 
+async def test_a_token_that_still_works_outlasts_a_failure_of_its_plugin(
+    plugin, backend, account, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(access, "RELOAD_SECONDS", 0)
+    plugin.issue(token=account())
+    await backend.owned()
+    (tmp_path / "credential").unlink()
+    runs = plugin.runs
+    assert (await backend.owned(), await backend.owned(), plugin.runs) == ([], [], runs + 1)
+
+
 async def test_a_token_that_the_server_refuses_is_replaced_even_after_the_plugin_has_failed(
     cluster, plugin, backend, account, tmp_path
 ):
@@ -146,6 +158,18 @@ def config_for(server, name="test"):
         "users": [{"name": name, "user": {"token": name}}],
         "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
     }
+
+
+@pytest.mark.parametrize(
+    ("users", "said"),
+    [("[{name: test, token: hunter2}]", "Expected key user"), ("hunter2: [", "line 1 is not YAML")],
+)
+async def test_a_broken_kubeconfig_is_not_quoted(users, said, tmp_path, monkeypatch):
+    rest = {key: value for key, value in config_for("https://one.invalid").items() if key != "users"}
+    (tmp_path / "config").write_text(f"users: {users}\n{yaml.safe_dump(rest)}")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    message = await refusal(KubernetesCluster())
+    assert said in message and "hunter2" not in message
 
 
 async def test_the_context_is_kubectls_unless_it_is_named_and_stays_the_same(tmp_path, monkeypatch):

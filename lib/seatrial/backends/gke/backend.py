@@ -56,8 +56,10 @@ class GkeBackend(KubernetesBackend):
         async with self._pool.scale_down_paused() if self._pool else nullcontext():
             return await super()._create_owner(body)
 
-    async def _create_parts(self, workload: Workload, owner: Json, secrets: Mapping[str, str]) -> None:
-        await super()._create_parts(workload, owner, secrets)
+    async def _create_parts(
+        self, workload: Workload, owner: Json, parts: list[Json], secrets: Mapping[str, str]
+    ) -> None:
+        await super()._create_parts(workload, owner, parts, secrets)
         if self._pool and is_live(owner):
             await self._pool.grow()
 
@@ -65,8 +67,8 @@ class GkeBackend(KubernetesBackend):
         if self._pool:
             self._pool.grow_again_if_due()
 
-    async def _delete_and_release(self, name: str) -> None:
-        await super()._delete_and_release(name)
+    async def delete(self, name: str) -> None:
+        await super().delete(name)
         if self._pool:
             await self._pool.release()
 

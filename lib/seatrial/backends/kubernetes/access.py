@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # A kubeconfig's token may come from a file that rotates, or from a plug-in that gives no expiry.
 RELOAD_SECONDS = 300
-PLUGIN_SECONDS = 60
+PLUGIN_SECONDS, RETRY_SECONDS = 60, 30
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class _Kubeconfig:
                 try:
                     self._use(await self._load())
                 except InfraError as error:  # it has worked, so its provider may be down for a moment
-                    raise InfraError(str(error), retry=True) from None
+                    if refused is not None:
+                        raise InfraError(str(error), retry=True) from None
+                    self._renew_at = time.monotonic() + RETRY_SECONDS  # the present credential may still do
             return self._header
 
     def _use(self, loaded: Any) -> None:
@@ -112,9 +114,11 @@ class _Kubeconfig:
         except TimeoutError:
             why = f"its plug-in gave nothing in {PLUGIN_SECONDS} s; log in first, since it cannot ask you"
         except (library.config.ConfigException, OSError) as error:
-            why = f"{error}; correct it, and see that its plug-in, if any, is installed and logged in"
+            said = str(error).partition("/{")[0]  # it names an entry by its contents, such as a token
+            why = f"{said}; correct it, and see that its plug-in, if any, is installed and logged in"
         except Exception as error:  # such as YAML's, which may quote a line that holds a token
-            why = f"{type(error).__name__}; correct it"
+            mark = getattr(error, "problem_mark", None)
+            why = f"{f'line {mark.line + 1} is not YAML' if mark else type(error).__name__}; correct it"
         else:
             loaded.expires_at = getattr(loader, "exec_plugin_expiry", None)
             return loaded

@@ -56,7 +56,7 @@ class KubernetesBackend(Backend):
             if part["metadata"]["name"] != workload.name:  # so that a bad object takes no hardware
                 await self._kube.dry_run(part)
         shared = {name: await self._site.load_secret(name) for name in self._cluster.secrets}
-        await self._create_parts(workload, await self._create_owner(wanted), shared | dict(secrets))
+        await self._create_parts(workload, await self._create_owner(wanted), parts, shared | dict(secrets))
 
     async def _create_owner(self, body: Json) -> Json:
         name = body["metadata"]["name"]
@@ -67,12 +67,14 @@ class KubernetesBackend(Backend):
             raise InfraError(f"workload {name} is being deleted", "preempted", retry=True)
         return owner
 
-    async def _create_parts(self, workload: Workload, owner: Json, secrets: Mapping[str, str]) -> None:
+    async def _create_parts(
+        self, workload: Workload, owner: Json, parts: list[Json], secrets: Mapping[str, str]
+    ) -> None:
         names = container.part_names(Shape.of(workload))
         archive = (
             await asyncio.to_thread(Path(workload.workdir.archive).read_bytes) if workload.workdir else b""
         )
-        for part in self.render(workload)[1:]:
+        for part in parts:
             part = _owned_by(owner, part)
             if part["kind"] == "Secret":
                 await self._create_secret(part, secrets)
@@ -149,10 +151,8 @@ class KubernetesBackend(Backend):
                     yield event
 
     async def delete(self, name: str) -> None:
-        if slug(name, 63) == name:  # no workload has any other name, and an empty one would mean all of them
-            await self._delete_and_release(name)
-
-    async def _delete_and_release(self, name: str) -> None:
+        if slug(name, 63) != name:
+            return  # no workload has such a name, and an empty one would mean all of them
         creating = [task for task, created in self._in_flight.items() if created == name]
         await self._delete(name)
         if creating:

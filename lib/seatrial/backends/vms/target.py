@@ -120,7 +120,7 @@ class _Vms(Target):
 
     def _problems_on_any_vm(self, test: Test, kind: Literal["tpu", "gpu"], example: str) -> Iterator[str]:
         if test.options and not isinstance(test.options, VmOptions):
-            yield "GkeOptions are for GKE, and the target is one of VMs; use VmOptions, or another target"
+            yield f"{type(test.options).__name__} are for a cluster, and not for VMs; use VmOptions, or another target"
         if test.image:
             yield "a test on a VM runs in no container; remove image, and install what it needs in setup"
         if test.hardware is None:
