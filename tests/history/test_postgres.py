@@ -1,13 +1,16 @@
+import asyncio
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 from uuid import uuid4
 
+import asyncpg
 import pytest
 from prefect.blocks.system import Secret
 
 from seatrial import BadInput, InfraError, PostgresHistory, Site
+from seatrial.history.postgres import WRITERS_LOCK
 from tests.deployed.servers import reserved_port
 from tests.helpers import wait_for
 from tests.history.contract import DAY, HistoryContract, result
@@ -103,3 +106,20 @@ def test_writers_take_turns_whatever_the_servers_isolation(at, postgres_server, 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(at(postgres).record, [result(revision=n) for n in reversed(range(8))]))
     assert at(postgres).read(since=DAY) == [result(revision=7)]
+
+
+@pytest.mark.parametrize("fault", ["silence", "cut"])
+async def test_a_write_that_is_held_up_or_cut_may_be_tried_again(
+    at, postgres_server, postgres, monkeypatch, fault
+):
+    monkeypatch.setattr("seatrial.history.postgres.BUSY_SECONDS", 0.2 if fault == "silence" else 60)
+    other = await asyncpg.connect(postgres)
+    await other.execute(f"SELECT pg_advisory_lock({WRITERS_LOCK})")
+    writing = asyncio.create_task(asyncio.to_thread(at(postgres).record, result()))
+    cut = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted"
+    if fault == "cut":
+        await asyncio.to_thread(wait_for, lambda: postgres_server.query(cut), "the writer")
+    with pytest.raises(InfraError, match="check that the server is up") as raised:
+        await writing
+    await other.close()
+    assert raised.value.retry

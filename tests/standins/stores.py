@@ -5,8 +5,9 @@
 """
 
 import asyncio
+import json
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from unittest.mock import patch
 from uuid import uuid4
 
@@ -32,6 +33,24 @@ class S3:
         with patch.dict(os.environ, self.env):
             connection.filesystem("s3://").call_s3("create_bucket", Bucket=(name := uuid4().hex))
         return f"s3://{name}"
+
+    def keys_without(self, *actions):
+        """The variables of a login that may do all but these actions, such as "ListBucket"."""
+        from botocore.session import Session
+
+        rules = [("Allow", ["s3:*"]), ("Deny", [f"s3:{each}" for each in actions])]
+        statements = [
+            {"Effect": effect, "Action": its, "Resource": "arn:aws:s3:::*"} for effect, its in rules
+        ]
+        policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET_KEY}
+        with closing(Session().create_client("sts", "us-east-1", endpoint_url=self.url, **keys)) as client:
+            given = client.assume_role(
+                RoleArn="arn:minio:iam:::role/any", RoleSessionName="any", Policy=policy
+            )
+        names = {"ACCESS_KEY_ID": "AccessKeyId", "SECRET_ACCESS_KEY": "SecretAccessKey"}
+        names["SESSION_TOKEN"] = "SessionToken"
+        return {f"AWS_{name}": given["Credentials"][field] for name, field in names.items()}
 
 
 @pytest.fixture(scope="session")

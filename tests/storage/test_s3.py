@@ -1,12 +1,14 @@
+import os
 import sys
 from datetime import UTC, datetime, timedelta
 from glob import escape
 
 import pytest
 
-from seatrial import JsonLines, LogPattern, PostgresHistory, Site, Test, Threshold, storage
+from seatrial import JsonLines, LogPattern, PostgresHistory, Site, Test, Threshold, clock, storage
 from seatrial.deploy.doctor import examine
 from seatrial.records.logs import last_lines
+from seatrial.records.retention import prune
 from seatrial.storage import parts
 from seatrial.storage import s3 as connection
 from tests.deployed.servers import reserved_port
@@ -159,7 +161,7 @@ async def test_a_run_and_its_retry_on_s3_and_postgres(prefect, bucket, postgres,
     first = await night_of(suite_of(good, Test(name="bad", run="exit 1")))
     assert first.verdicts == {"good": "passed", "bad": "failed"}
     assert last_lines(first.results["good"].log, 1) == ["loss 2 withheld"]
-    state, _ = await again(prefect, first.id, good, Test(name="bad", run="true"))
+    state, _ = await again(prefect, first.id, good, Test(name="bad", run="echo mended"))
     assert state.is_completed() and len((tmp_path / "ran").read_text().split()) == 1
     site = Site(name="lab", output=f"{bucket}/out", history=PostgresHistory(secret="HISTORY_URL"))
     stored = site.open_history().read(since=first.results["good"].date)
@@ -169,14 +171,27 @@ async def test_a_run_and_its_retry_on_s3_and_postgres(prefect, bucket, postgres,
     ]
     assert [each.problem for each in await examine(site, [], has_server=False)] == [None, None]
     assert not storage.find(f"{bucket}/out/records/doctor-*")
+    site.output_retention = timedelta(days=7)
+    clock.current.set(clock.SYSTEM._replace(now=lambda: clock.SYSTEM.now() + timedelta(8)))
+    await night_of(suite_of(Test(name="bad", run="true")))
+    assert list(prune(site, dry_run=False)) == [stored[1].output]
+    assert [parts.size(each.log) > 0 for each in stored] == [True, False]
 
 
-async def test_a_bucket_that_refuses_stops_a_run_before_its_tests(
-    prefect, bucket, postgres, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("HISTORY_URL", postgres)
-    test = Test(name="t", run=f"touch {tmp_path}/ran")
-    night = await night_of(suite_of(test), site=site_file(tmp_path, f"{bucket}-not"))
-    assert "the bucket does not exist" in night.state.message and not (tmp_path / "ran").exists()
-    output, _ = await examine(Site(name="lab", output=f"{bucket}-not"), [], has_server=False)
-    assert "the bucket does not exist" in output.problem
+@pytest.mark.parametrize("action", ["PutObject", "GetObject", "ListBucket"])
+async def test_a_bucket_that_refuses_stops_a_run_before_its_tests(prefect, s3, bucket, tmp_path, action):
+    os.environ.update(s3.keys_without(action))
+    (file := tmp_path / "lab.py").write_text(
+        f"from seatrial import Site\nsite = Site(name='lab', output={bucket!r})"
+    )
+    night = await night_of(suite_of(Test(name="t", run=f"touch {tmp_path}/ran")), site=str(file))
+    assert "Access Denied" in night.state.message and not (tmp_path / "ran").exists()
+    output, _ = await examine(Site(name="lab", output=bucket), [], has_server=False)
+    assert output.problem
+
+
+def test_a_folder_that_may_not_be_emptied_is_an_error(s3, bucket):
+    storage.write(f"{bucket}/run/file", b"1")
+    os.environ.update(s3.keys_without("DeleteObject"))
+    with pytest.raises(PermissionError):
+        storage.remove_folder(f"{bucket}/run/")

@@ -140,6 +140,8 @@ async def _create(
 ) -> Run:
     record = RunRecord(site.output_root, await restarts.stable_id(flow_run))
     if not await record.resume():
+        # Logs cannot be kept in a bucket that refuses a listing, and this finds that before hardware is taken.
+        await with_storage_retries(record.entries.files)
         date, is_whole = date or await date_of(flow_run), bool(ids) and len(ids) == len(labels.all_ids)
         start = RunStart(
             run_id=record.run_id,

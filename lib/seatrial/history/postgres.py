@@ -80,9 +80,12 @@ class PostgresStore(SqlStore):
             async with engine.begin() as connection:
                 return await connection.run_sync(on_table)
 
+        # On a loop with a thread of its own, since the caller's may be running.
+        pending = asyncio.run_coroutine_threadsafe(transaction(), get_loop())
         try:
-            # On a loop with a thread of its own, since the caller's may be running.
-            return asyncio.run_coroutine_threadsafe(transaction(), get_loop()).result()
+            return pending.result(
+                BUSY_SECONDS
+            )  # not in that loop, where a rollback would wait for a silent server
         except (OSError, DBAPIError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
             may_pass = (getattr(cause, "sqlstate", None) or "08").startswith(_TRANSIENT)
@@ -90,6 +93,8 @@ class PostgresStore(SqlStore):
             fix = "check that the server is up" if may_pass else "correct the URL, or that user's privileges"
             message = f"cannot use the history in {self.place}: {why}; {fix}"
             raise InfraError(message, "network" if may_pass else "config", retry=may_pass) from None
+        finally:
+            pending.cancel()
 
     @cached_property
     def _engine(self) -> AsyncEngine:
@@ -98,9 +103,7 @@ class PostgresStore(SqlStore):
         async def connect() -> Any:
             try:
                 if url:  # asyncpg's own parser knows libpq's parameters, such as sslmode, and SQLAlchemy's does not
-                    return await asyncpg.connect(
-                        f"postgresql{url[1]}", timeout=CONNECT_SECONDS, command_timeout=BUSY_SECONDS
-                    )
+                    return await asyncpg.connect(f"postgresql{url[1]}", timeout=CONNECT_SECONDS)
             except (ValueError, IndexError) as error:  # which may quote a part of it
                 if isinstance(error, OSError):  # as a certificate that is refused is
                     raise
