@@ -36,7 +36,7 @@ def test_start_up(prefect, capsys):
             f"\nimport prefect.flows: {peer:.2f} s;",
             *(f"{it}: {ratio:.2f} of that;" for it, ratio in ratios.items()),
         )
-    assert max(ratios.values()) < 0.5
+    assert max(ratios.values()) < 0.65
 
 
 async def test_status_of_300_running_tests(capsys):

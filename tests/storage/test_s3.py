@@ -178,7 +178,10 @@ async def test_a_run_and_its_retry_on_s3_and_postgres(prefect, bucket, postgres,
     assert [parts.size(each.log) > 0 for each in stored] == [True, False]
 
 
-@pytest.mark.parametrize("action", ["PutObject", "GetObject", "ListBucket"])
+@pytest.mark.parametrize(
+    "action",
+    ["ListBucket", *(pytest.param(f"{verb}Object", marks=pytest.mark.slow) for verb in ("Put", "Get"))],
+)
 async def test_a_bucket_that_refuses_stops_a_run_before_its_tests(prefect, s3, bucket, tmp_path, action):
     os.environ.update(s3.keys_without(action))
     (file := tmp_path / "lab.py").write_text(
