@@ -24,6 +24,7 @@ pytest_plugins = [
     "tests.standins.gcs",
     "tests.standins.registry",
     "tests.standins.stores",
+    "tests.standins.slurm",
     "tests.prefect_server",
     "tests.standins.cluster.fixtures",
     "tests.standins.vms.fixtures",

@@ -5,6 +5,7 @@ from .backends.gke.target import GkeCluster as GkeCluster
 from .backends.gke.target import NodePool as NodePool
 from .backends.kubernetes.target import KubernetesCluster as KubernetesCluster
 from .backends.local.backend import Local as Local
+from .backends.slurm.target import Slurm as Slurm
 from .backends.vms.target import GpuVms as GpuVms
 from .backends.vms.target import TpuVms as TpuVms
 from .flows.bisect import bisect as bisect

@@ -29,6 +29,17 @@ from seatrial.spec.workload import Workload
 
 PATIENCE = 120
 AWKWARD = 'it\'s "quoted" $(HOME) $HOME ${HOME} $$ `id` \\n \\ %s {x} {{y}} é漢\n  second line \n'
+MEETS = """\
+import os, socket, time
+host, port = os.environ["SEATRIAL_COORDINATOR"].rsplit(":", 1)
+if os.environ["SEATRIAL_HOST_INDEX"] == "0":
+    server = socket.create_server((host, int(port)))
+    print(server.accept()[0].makefile().read())
+else:
+    while (peer := socket.socket()).connect_ex((host, int(port))):
+        time.sleep(0.05)
+    peer.sendall(b"host 1 was here")
+"""
 
 
 def workload_of(test, output_root, **fields):
@@ -283,6 +294,10 @@ class BackendContract(BackendFixtures):
         assert only(Started, events)[-1].hosts == 4
         assert codes(events) == dict.fromkeys(range(4), 0)
         assert [printed(events, host) for host in range(4)] == [b"%d of 4\n" % host for host in range(4)]
+
+    async def test_hosts_meet_at_the_coordinator(self, run):
+        events = await run(f"python3 - <<'END'\n{MEETS}END", hosts=2)
+        assert (codes(events), printed(events)) == ({0: 0, 1: 0}, b"host 1 was here\n")
 
     async def test_one_host_of_four_fails_the_workload(self, backend, start, sleepers, gate):
         failing = f'if [ "$SEATRIAL_HOST_INDEX" = 2 ]; then {gate.wait}; echo why; exit 3; fi'

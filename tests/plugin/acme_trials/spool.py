@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import shutil
+import socket
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -53,7 +54,9 @@ class SpoolBackend(Backend):
             shutil.rmtree(draft)
             return
         [request] = self.render(workload)
-        request |= {"env": request["env"] | secrets, "archive": workload.workdir and workload.workdir.archive}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            request["env"] |= secrets | {"SEATRIAL_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}"}
+        request["archive"] = workload.workdir and workload.workdir.archive
         Path(workload.output).mkdir(parents=True, exist_ok=True)
         process = await asyncio.create_subprocess_exec(
             sys.executable, JOB, job, stdin=asyncio.subprocess.PIPE, start_new_session=True

@@ -56,7 +56,8 @@ class WorkerStatus:
 def parse_status(line: str) -> WorkerStatus:
     words = [None if word == "-" else word.split(",") for word in line.split()]
     now, alive, started, done, exit, ready, go, stop, aside, fetched, ended, *logs = words
-    assert now
+    if not now:
+        raise ValueError(line)
     return WorkerStatus(
         now=_time(now[0]),
         started=_time(started[-1]) if started else None,

@@ -7,6 +7,7 @@
 ((BASH_VERSINFO[0] >= 5)) || { echo "bash 5 is needed, and this is $BASH_VERSION" >&2 && exit 1; }
 their_path=$PATH
 PATH=/usr/bin:/bin
+read -r _ _ _ _ _ our_session _ </proc/$$/stat
 read -r boot </proc/sys/kernel/random/boot_id
 exec {silence}<> <(:)
 
@@ -66,7 +67,7 @@ find_processes() {
 		stat=${stat#* * }
 		group=${stat%% *} session=${stat#* } pid=${file//[^0-9]/}
 		# The number of a group that has ended may be a stranger's by now, but not in our session.
-		[[ ${session%% *} == "$$" && " $* " == *" $group "* ]] && found[pid]=$pid
+		[[ ${session%% *} == "$our_session" && " $* " == *" $group "* ]] && found[pid]=$pid
 	done
 	while read -r file; do
 		pid=${file//[^0-9]/}
@@ -105,7 +106,7 @@ kill_all() { signal KILL "${groups[@]}"; signal KILL "${groups[@]}"; }
 
 # Scripts write to a pipe: with a file, `echo > /dev/stderr` would empty it.
 open_log() {
-	exec {log}> >(cat >>"$state/$1" && write_once "$1-closed" yes)
+	exec {log}> >(trap '' TERM && cat >>"$state/$1" && write_once "$1-closed" yes)
 	copier=$!
 }
 
@@ -175,7 +176,7 @@ run_phase() {
 		[[ $reason == deadline || $reason == stalled ]] && take_stacks
 		clock
 		local limit=$((now + GRACE))
-		signal TERM "${groups[@]}"
+		[[ $reason == signalled ]] || signal TERM "${groups[@]}"
 		while kill -0 "$script" && clock && ((now < limit)); do nap; done
 		kill_all
 	fi
@@ -235,7 +236,7 @@ supervise() {
 	write_once started "$BASHPID,$boot" || return
 	clock
 	local name deadline=$((now + timeout)) reason=- code=0 phase=setup groups=()
-	for name in setup run teardown; do printf %s "${scripts[$name]}" >"$state/$name.sh"; done
+	for name in setup run teardown; do printf %s "${scripts[$name]}" >"$state/$name.sh" || return; done
 	head -c 256K /dev/zero >"$state/spare"
 	open_log host
 	set -m # a process group for each script
@@ -282,7 +283,7 @@ read_sizes() {
 	local name
 	sizes=
 	for name in host teardown; do
-		[[ -s $state/$name ]] && sizes+=" $(LC_ALL=C stat -c %s,%.6Y "$state/$name")" || sizes+=" -"
+		[[ -s $state/$name ]] && sizes+=" $(LC_ALL=C stat -Lc %s,%.6Y "$state/$name")" || sizes+=" -"
 	done
 }
 
@@ -294,4 +295,4 @@ on_look() {
 	echo "$now $notes$sizes"
 }
 
-on_size() { stat -c %s "$state/$1" 2>/dev/null || echo 0; }
+on_size() { stat -Lc %s "$state/$1" 2>/dev/null || echo 0; }
