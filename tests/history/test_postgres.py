@@ -48,6 +48,8 @@ async def test_the_url_may_be_in_a_block_and_a_loop_may_be_running(prefect, post
     await Secret(value=postgres).asave(name := f"history-{uuid4().hex}")
     site = Site(name="lab", history=SITE.history, secrets={"HISTORY_URL": name})
     site.open_history().record(result())
+    await Secret.adelete(name)  # once it is loaded, Prefect need not answer
+    assert postgres not in f"{site!r} {site.model_dump()}"
     assert site.connects_by_blocks and site.open_history().read(since=DAY) == [result()]
 
 

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr
 
 from seatrial import storage
 from seatrial.backends.base import Backend
@@ -136,6 +136,7 @@ class Site(BaseModel):
     janitor_grace: Duration = timedelta(minutes=15)
     retries: int = Field(default=2, ge=0, le=10)
     rules: list[Rule] = Field(default_factory=list, max_length=200)
+    _from_blocks: dict[str, str] = PrivateAttr(default_factory=dict)  # each secret as it was last loaded
 
     @property
     def output_root(self) -> str:
@@ -258,12 +259,16 @@ class Site(BaseModel):
         """Load a secret for a caller that blocks, in whose thread an event loop may be running."""
         with ThreadPoolExecutor(1) as thread:
             try:
-                return thread.submit(copy_context().run, asyncio.run, self.load_secret(name)).result()
+                return thread.submit(copy_context().run, asyncio.run, self.loaded_secret(name)).result()
             except BadInput:
                 raise
             except Exception as error:
                 why = f"secret {name} does not load: {explain(error)}; check that Prefect answers"
                 raise InfraError(why, "network", retry=True) from error
+
+    async def loaded_secret(self, name: str) -> str:
+        """Return a secret as it was last loaded, as at a run's start, so that Prefect need not answer."""
+        return self._from_blocks.get(name) or await self.load_secret(name)
 
     async def load_secret(self, name: str) -> str:
         value: object
@@ -284,4 +289,6 @@ class Site(BaseModel):
             raise BadInput(
                 f"secret {name} must be text of {MIN_SECRET_LENGTH} characters or more; correct it"
             )
+        if name in self.secrets:
+            self._from_blocks[name] = value
         return value

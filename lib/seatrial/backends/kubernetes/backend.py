@@ -55,7 +55,7 @@ class KubernetesBackend(Backend):
         for part in parts:
             if part["metadata"]["name"] != workload.name:  # so that a bad object takes no hardware
                 await self._kube.dry_run(part)
-        shared = {name: await self._site.load_secret(name) for name in self._cluster.secrets}
+        shared = {name: await self._site.loaded_secret(name) for name in self._cluster.secrets}
         await self._create_parts(workload, await self._create_owner(wanted), parts, shared | dict(secrets))
 
     async def _create_owner(self, body: Json) -> Json:
