@@ -30,7 +30,7 @@ PUBLIC = """
     TensorBoard JsonLines LogPattern Threshold Golden SameAs NoRegression find_changes triage Rule
     Csv Json JUnit find_regressions
     Site Local KubernetesCluster GkeCluster NodePool TpuVms GpuVms SqliteHistory BigQueryHistory
-    Accelerator PostgresHistory
+    Accelerator PostgresHistory Slurm
     Target Backend Workload Resource Finding InfraError Waiting Started Output HostExit Interrupted Tick
     janitor revive digest bisect results
 """
