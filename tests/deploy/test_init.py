@@ -55,7 +55,7 @@ def test_the_new_repository_runs_at_once(init, tmp_path, prefect_url):
 
 @pytest.mark.parametrize(
     ("target", "pools", "extra"),
-    [("gke", ["tpu", "gpu"], ""), ("kubernetes", ["kubernetes"], "[s3]")],
+    [("gke", ["tpu", "gpu"], ""), ("kubernetes", ["kubernetes"], "[s3]"), ("slurm", ["slurm"], "")],
 )
 def test_a_target_gets_its_site_and_only_the_files_that_it_needs(
     init, tmp_path, monkeypatch, target, pools, extra

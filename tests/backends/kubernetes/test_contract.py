@@ -8,6 +8,7 @@ class TestJob(OnAnyCluster):
     """The cases in which a Job differs from a JobSet, whose whole contract runs on GKE."""
 
     test_hosts = BackendContract.test_each_host_knows_its_place
+    test_coordinator = BackendContract.test_hosts_meet_at_the_coordinator
     test_failure = BackendContract.test_one_host_of_four_fails_the_workload
     test_adoption = BackendContract.test_provision_adopts_before_during_and_after
     test_delete = BackendContract.test_delete_can_be_repeated_from_anywhere
