@@ -268,7 +268,14 @@ def test_an_excerpt_shows_the_step_that_went_wrong():
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("infra_tuning", 13), ("infra_held_out", 13), ("infra_second", 11)]
+    ("name", "least"),
+    [("infra_tuning", 13), ("infra_held_out", 13), ("infra_second", 11), ("infra_third", 12)],
 )
 def test_the_infrastructure_s_own_faults(name, least):
     assert score(Path(__file__).with_name(f"{name}.jsonl"))["infra"] >= least
+
+
+def test_a_fault_of_the_test_s_that_mentions_the_infrastructure_is_not_blamed_on_it():
+    for line in Path(__file__).with_name("lookalikes_third.jsonl").read_text().splitlines():
+        evidence = json.loads(line)["evidence"]
+        assert triage(evidence["log"], evidence["exit_code"]).blame != "infra", line

@@ -36,7 +36,7 @@ _HINT = re.compile(
 _EXPECTATION = re.compile(r"(?<!un)\b(expected|should|wanted|did not (raise|match))\b.*['\"]", re.IGNORECASE)
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _ASSERTION = re.compile(r"(E +)?\s*(AssertionError|assert |Failed: (?!Timeout))")
-_PYTEST_SUMMARY = re.compile(r"(FAILED|ERROR) \S+(::|\.py).*?( - (?P<reason>.*))?$")
+_PYTEST_SUMMARY = re.compile(r"(FAILED|ERROR) \S+(::|\.py(?!:\d)).*?( - (?P<reason>.*))?$")
 # bash follows this with the text of the command that a signal ended.
 _BASH_JOB_REPORT = re.compile(r"\S+: line \d+: +\d+ .*?  +\S+ ")
 _ABOUT_NUMBERS = re.compile(

@@ -95,6 +95,7 @@ CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     name or service not known|(could not|couldn't|unable to|failed to) resolve\b|network is unreachable
     no route to host|connection (to \S+ )?timed out|read (operation )?timed out|(Read|Connect)Timeout|i/o timeout
     IncompleteRead|ChunkedEncodingError|max retries exceeded|(couldn.{1,3}t|could not|cannot|can't) (connect to|reach)
+    unable to connect to endpoint
     dns (resolution failed|error)|RemoteDisconnected|closed by remote host|no address associated with hostname
     got completion.*with (error|status)|IBV_WC_RETRY_EXC_ERR|ibv_\w+ failed|RemoteProtocolError|ProxyError
     rpc failed; (curl (6|7|18|28|35|5[256]|92)|result=)|remote end hung up|fatal: early eof|unexpected disconnect
@@ -104,13 +105,13 @@ CONNECTION_FAILED = _row("network", "unclear", True, _AMBIGUOUS, r"""
     failed to fetch \S+ +(file has unexpected|connection failed|unable to con)
     \bE(CONNRESET|TIMEDOUT|AI_AGAIN|HOSTUNREACH)\b
     AWS Error (NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|SERVICE_UNAVAILABLE)
-    curlCode: (6|7|18|28|35|5[256])\b|file should be of size \d+ but has size
+    (curlCode:|curl returned error code) (6|7|18|28|35|5[256])\b|file should be of size \d+ but has size
     (request|operation) timed out|network timeout|retry attempts failed|retrieval incomplete|ServerDisconnected
     cas service error.*request failed after|error occurred while downloading using .hf_transfer""")
 CONNECTION_CLOSED = _row("network", "unclear", True, _PEER_LOST, r"""
     connection (closed|refused|aborted)|socket closed|broken ?pipe|failed to connect to all addresses
     (?-i:UNAVAILABLE(: |$))|ncclRemoteError|remote process exit|socket recv failed|DistNetworkError|UnavailableError:
-    \b\w*Connect(ion)?\w*Error|failed to meet rendezvous""")
+    \b\w*Connect(ion)?\w*Error|failed to meet rendezvous|transport endpoint is not connected""")
 NAME_SERVER_DOWN = _row("network", "infra", True, _CAUSE, r"""
     (errno -3\]|: ) ?temporary failure in name resolution|temporary failure resolving '
     \[Errno -3\] try again|getaddrinfo EAI_AGAIN|lookup \S+ on \S+:53: (server misbehaving|.*i/o timeout)""")
@@ -184,7 +185,8 @@ PATTERNS = (
         RmInitAdapter failed|waiting for (rpc from|\w+ response from gpu\d*) gsp|NV_ERR_(GPU_IS_LOST|\w*RESET)
         NVML_?Error_?(Gpu_?Is_?Lost|Driver_?Not_?Loaded|Reset_?Required)|^\S* ?No devices were found\W*$
         CUDA_ERROR_(CONTAINED|HARDWARE_\w+)|could not select device driver.*gpu|OCI runtime.*/(run|dev)/nvidia
-        amdgpu.*(uncorrectable hardware error|gpu reset\S* failed)|ROCk module is not loaded|NRT_EXEC_HW_ERR_\w*UE\b
+        amdgpu.*(uncorrectable hardware error|gpu reset\S* failed)|ROCk module is not loaded
+        hsa api call failure at.*rocminfo|NRT_EXEC_HW_ERR_\w*UE\b
         (multi|double).bit ecc error|ecc (uncorrectable|double.bit) error (was )?(detected|occurred|encountered)
         EDAC \w+: [1-9]\d* UE |mce: \[hardware error\]|AER: uncorrected|I/O error, dev \w+|EXT4-fs error
         unable to determine the device handle|gpu requires reset|row remapping fail|over nvlink or a hardware error

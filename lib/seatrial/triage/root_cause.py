@@ -27,7 +27,7 @@ _CRASH_CODES = (132, 134, 135, 136, 139)
 _ABOUT_THE_TRANSFER = (
     r"^(E|W|fatal|error|code|message|reason):( |$)|^error: subprocess|download|fetch|connect|network|clone|install"
     r"|\bpull|upload|container|caused by|\brequest"
-    r"|https?://|offline|try again|reading package|repository|quota|\bzone\b"
+    r"|https?://|deadline exceeded|offline|try again|reading package|repository|quota|\bzone\b"
 )
 _TRANSFER_FAILED = (
     r"\b(failed|unable|could not) (to )?(download|upload|fetch|clone|pull|provision|acquire res)|download failed"
