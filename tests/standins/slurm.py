@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,6 +56,8 @@ KillWait=5
 MessageTimeout=4
 SlurmdTimeout=20
 ReturnToService=2
+DebugFlags=NO_CONF_HASH
+Include {folder}/ids.conf
 NodeName=DEFAULT CPUs={cpus} Gres=gpu:h100:2
 NodeName=n[1-4] NodeHostname=n[1-4] Port=[17001-17004]
 PartitionName=batch Nodes=ALL Default=YES MaxTime=600
@@ -93,9 +95,9 @@ class Cluster(ExitStack):
         super().__init__()
         self.folder, self._shared, self._cpus = folder, shared, cpus
         self.root = Path(program(str(TOOLS.parent / "slurm/usr/bin/sbatch"))).resolve().parents[2]
-        self._sshd, self._daemons, self._sessions = os.path.realpath(program("sshd")), {}, []
+        self._sshd, self._daemons, self.sessions = os.path.realpath(program("sshd")), {}, []
         self.bin, self.home, self.calls = folder / "bin", folder / "home", folder / "calls"
-        self.is_reachable = True
+        self.is_reachable, self._first_id = True, 0
 
     def __enter__(self):
         with ExitStack() as on_error:
@@ -173,7 +175,7 @@ class Cluster(ExitStack):
         argv += ["bash", "-c", BOOT, "boot", self.folder, self.folder / "sbin", *pairs]
         env, pipe = {"PATH": "/usr/bin:/bin:/usr/sbin"}, subprocess.PIPE
         machine = subprocess.Popen(argv, env=env, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
-        self.callback(lambda: [each.wait() for each in [*self._daemons.values(), *self._sessions]])
+        self.callback(lambda: [each.wait() for each in [*self._daemons.values(), *self.sessions]])
         self.enter_context(machine)
         machine.stdout.readline()
         if os.getuid():
@@ -196,6 +198,9 @@ class Cluster(ExitStack):
             )
 
     def start_controller(self):
+        # One that was killed would give out ids again, for which nodes drain until a person resumes them.
+        self._first_id += 1000
+        (self.folder / "ids.conf").write_text(f"FirstJobId={self._first_id}\n")
         self._start("slurmctld", ["/usr/sbin/slurmctld", "-D"])
 
     def start_node(self, node, hidden=None):
@@ -210,6 +215,16 @@ class Cluster(ExitStack):
         """The controller's process, or a node's first."""
         [process] = psutil.Process(self._daemons[name].pid).children()
         return process
+
+    @contextmanager
+    def frozen_controller(self):
+        controller = self.daemon("slurmctld")
+        controller.suspend()
+        try:
+            yield
+        finally:
+            controller.resume()
+            controller.parent().resume()  # nsenter stops with its child
 
     def kill(self, name):
         """Kill the controller, or a node with all that runs on it."""
@@ -254,7 +269,7 @@ class Cluster(ExitStack):
                 while True:
                     with listener.accept()[0] as peer:
                         if self.is_reachable:
-                            self._sessions.append(subprocess.Popen(argv, env={}, stdin=peer, stdout=peer))
+                            self.sessions.append(subprocess.Popen(argv, env={}, stdin=peer, stdout=peer))
 
         thread = threading.Thread(target=serve, daemon=True)
         thread.start()
@@ -264,7 +279,7 @@ class Cluster(ExitStack):
     def cut(self):
         """End all SSH connections, and take no new one until `is_reachable` is set."""
         self.is_reachable = False
-        for session in [each for each in self._sessions if each.poll() is None]:
+        for session in [each for each in self.sessions if each.poll() is None]:
             with suppress(psutil.Error):
                 for process in psutil.Process(session.pid).children(recursive=True):
                     if process.name().startswith("sshd"):

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import signal
 from datetime import timedelta
 from pathlib import Path
 from uuid import uuid4
@@ -109,17 +108,23 @@ class TestFaults(Helpers, OnSlurm):
             f'[ "$SEATRIAL_HOST_INDEX" = 1 ] || kill -KILL {victim}; {sleepers.command}', hosts=2
         )
         assert interruption(events) == ("node_lost", True)
+        await sleepers.reach(0)
+
+    @slow
+    async def test_a_delete_also_ends_what_slurm_does_not_track(self, slurm, backend, start, sleepers):
+        workload = await start(sleepers.command, setup=f"setsid {sleepers.command} >/dev/null 2>&1 &")
+        await sleepers.reach(2)
+        state = Path(sleepers.alive()[0].environ()["_SEATRIAL_FOLDER"])
+        await backend.delete(workload.name)
+        await until(lambda: not (sleepers.alive() or state.exists()), "its end", 15)
 
     @slow
     async def test_an_sbatch_that_timed_out_runs_once(self, slurm, backend, describe, runs):
         first = describe("true")
         await backend.provision(first, {})  # so that the partitions are known
-        workload, controller = describe(f"echo ran >> {runs}"), slurm.daemon("slurmctld")
-        controller.send_signal(signal.SIGSTOP)
-        try:
+        workload = describe(f"echo ran >> {runs}")
+        with slurm.frozen_controller():
             await backend.provision(workload, {})
-        finally:
-            controller.send_signal(signal.SIGCONT)
         assert codes(await follow(backend, workload)) == {0: 0}
         await until(lambda: not slurm.jobs(), "every job's end")
         assert runs.read_text() == "ran\n"
@@ -256,7 +261,7 @@ class TestFaults(Helpers, OnSlurm):
 
     @slow
     async def test_a_job_that_can_never_start_says_so(self, with_target):
-        backend, workload = with_target(sbatch=["--cpus-per-task=65"])
+        backend, workload = with_target("true", {"timeout": timedelta(hours=11)}, sbatch=["--qos=long"])
         await backend.provision(workload, {})
         events = await follow(backend, workload)
         assert (interruption(events), "can never start" in events[-1].message) == (("config", False), True)

@@ -198,12 +198,13 @@ class SlurmBackend(Backend):
             commands.append(command)
         return commands
 
+    async def _cancel(self, name: str) -> None:
+        """Cancel by name, since there may be two jobs, and a restarted controller gives out ids again."""
+        await self._cluster.slurm("scancel", "--me", f"--name={self._cluster.job_name(name)}")
+
     async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
-        if statuses_in(notes := await self._running(workload)):
-            # Unlike a plain scancel, this spares srun, which would pass on SIGKILL at once.
-            with suppress(InfraError):
-                name = self._cluster.job_name(workload.name)
-                await self._cluster.slurm("scancel", "--signal=TERM", f"--name={name}", notes["claim"])
+        with suppress(InfraError):
+            await self._cancel(workload.name)
         async with aclosing(Monitor(self._cluster, workload, cursors).last_output()) as outputs:
             async for output in outputs:
                 yield output
@@ -213,7 +214,7 @@ class SlurmBackend(Backend):
             return  # no workload has such a name, and as a path it could mean something else
         # The mark ends a running job even while the controller is away, and lets no other start.
         await self._cluster.files(f"{{ echo yes >{name}/notes/deleted; }} 2>/dev/null; rm -f {name}/request")
-        await self._cluster.slurm("scancel", "--me", f"--name={self._cluster.job_name(name)}")
+        await self._cancel(name)
         gone = f"mv -T {name} .gone-{uuid4().hex} || [ ! -e {name} ]"
         await self._cluster.files(f"{{ {gone}; }} && (nohup rm -rf .gone-* >/dev/null 2>&1 &)")
 
@@ -269,4 +270,7 @@ class SlurmBackend(Backend):
 
 
 def _variables(workload: Workload) -> dict[str, str]:
-    return {"PYTHONUNBUFFERED": "1"} | workload.env | {"SEATRIAL_HOST_COUNT": str(workload.test.replicas)}
+    defaults, hardware = {"PYTHONUNBUFFERED": "1"}, workload.test.hardware
+    if hardware and hardware.kind == "gpu":  # under Slurm, JAX would take only one for each task
+        defaults["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(hardware.chips)))
+    return defaults | workload.env | {"SEATRIAL_HOST_COUNT": str(workload.test.replicas)}

@@ -43,7 +43,7 @@ def fault_of(job: Job, has_started: bool) -> InfraError | None:
     # With a grace time, a preempted job ends as FAILED, or even as COMPLETED.
     if ending := _ENDED_BY_SLURM.get("PREEMPTED" if job.was_preempted and job.state in _FINAL else job.state):
         return InfraError(f"job {job.id} {ending[1]}", ending[0], ending[2])
-    if job.state == "PENDING" and _NEVER_STARTS.fullmatch(job.reason):
+    if not has_started and _NEVER_STARTS.fullmatch(job.reason):
         fix = "ask for less, or change the target's partition, account or sbatch"
         return InfraError(f"job {job.id} can never start: {job.reason}; {fix}", "config")
     if job.state == "FAILED" and job.code == NO_FOLDER and not has_started:

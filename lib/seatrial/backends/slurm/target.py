@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 LOGIN = r"(?:(?P<user>\w[\w.@-]*)@)?(?P<host>\w[\w.-]*)(?::(?P<port>[1-5]?\d{1,4}|6[0-4]\d{3}))?"
 # Seatrial sets these, or they would make a job that is not one task on each node, once.
 _RESERVED = (
-    "account array chdir clusters comment error export export-file get-user-env gres help ignore-pbs job-name "
+    "account array chdir clusters error export export-file get-user-env gres help ignore-pbs job-name "
     "nodes ntasks ntasks-per-gpu ntasks-per-node output parsable partition quiet requeue signal test-only time "
     "time-min no-kill usage version wait wrap"
 )
@@ -29,9 +29,15 @@ _RESERVED = (
 def _not_reserved(option: str) -> str:
     name = option.partition("=")[0].removeprefix("--")
     # sbatch also takes the start of a name.
-    if name != "gpus-per-node" and any(each.startswith(name) for each in _RESERVED.split()):
+    if any(each.startswith(name) for each in _RESERVED.split()):
         raise ValueError(f"--{name} is Seatrial's to set, from the target's fields and the test's; remove it")
     return option
+
+
+def _public_key(text: str) -> str:
+    if not re.fullmatch(r"(ssh|ecdsa)-\S+ [\w+/=]+( .*)?", text := text.strip()):
+        raise ValueError("give the public key, as in 'ssh-ed25519 AAAA…'")  # it may be a private one
+    return text
 
 
 SharedFolder = Annotated[
@@ -41,9 +47,7 @@ SharedFolder = Annotated[
 ]
 Name = Annotated[str, shaped(r"\w[\w.+@-]{0,99}", "give one name, as Slurm has it")]
 Login = Annotated[str, shaped(LOGIN, "write HOST, USER@HOST or USER@HOST:PORT")]
-HostKey = Annotated[
-    str, shaped(r"(ssh|ecdsa)-\S+ [\w+/=]+( .*)?\s*", "give the public key, as in 'ssh-ed25519 AAAA…'")
-]
+HostKey = Annotated[str, AfterValidator(_public_key)]
 Option = Annotated[
     str,
     shaped(r"--[a-z][a-z-]*(=[^\0\n]*)?", "write each as '--name' or '--name=value'"),

@@ -40,6 +40,14 @@ set -m # without it, scripts would ignore SIGINT
 (trap : TERM && supervise) </dev/null >/dev/null 2>&1 &
 supervisor=$!
 set +m
+# Without cgroups, Slurm kills only our descendants. This is none, and it kills the rest.
+( (
+	trap '' TERM
+	while kill -0 $$; do read -rt 1 -u "$silence"; done
+	[[ -d $state ]] && kill -KILL $supervisor
+	kill_all
+	rm -rf "$state"
+) </dev/null >/dev/null 2>&1 &)
 
 naps=0 published=0
 while kill -0 $supervisor 2>/dev/null; do
@@ -63,7 +71,7 @@ done
 for ((naps = 0; naps < linger; naps++)); do [[ -e $state/stop ]] || nap; done
 note exit
 IFS=, read -r _ code _ reason _ <<<"$noted"
-[[ -e $state/done ]] || { groups=() && kill_all && refuse node_lost "the process that watches its scripts ended"; }
+[[ -e $state/done ]] || { kill_all; refuse node_lost "the process that watches its scripts ended"; }
 write_once fetched yes # only now does the exit count
 publish || publish || exit
 # Each node has the same deadline, at which it takes its own stacks.
