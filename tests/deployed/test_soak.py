@@ -18,9 +18,9 @@ def ready(installation):
 
 
 @pytest.fixture
-def soak(ready, bigquery_emulator, tmp_path, capsys):
+def soak(ready, bigquery_emulator, slurm_cluster, tmp_path, capsys):
     def soak(plan, sabotage=None):
-        with Stage(ready, bigquery_emulator, tmp_path, plan, sabotage) as stage:
+        with Stage(ready, bigquery_emulator, slurm_cluster, tmp_path, plan, sabotage) as stage:
             night = Night(stage)
         with capsys.disabled():
             print(f"\n{night.summary}", *night.audit.violations, sep="\n")
@@ -42,6 +42,12 @@ def check(night):
 
 def test_a_short_night(soak):
     check(soak(plans.short(1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_night_on_slurm(soak, seed):
+    check(soak(plans.on_slurm(seed)))
 
 
 @pytest.mark.slow

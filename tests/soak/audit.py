@@ -17,6 +17,9 @@ STATES = {
     "cancelled": "Cancelled",
 }
 CAUSES = {"preempt": ("preempted", "node_lost"), "hardware": ("hardware",)}
+CAUSES |= {"preempt job": ("preempted",), "node down": ("node_lost",)}
+# Slurm saves its state every few seconds, and kills the jobs that started since when it comes back.
+UNSAVED_SECONDS = 10
 
 
 class Audit:
@@ -59,6 +62,12 @@ class Audit:
         return result["exit_code"] in attempt.exit_codes
 
     def _is_error(self, result, case, attempt):
+        if case.target == "slurm" and result["cause"] == "node_lost":
+            for kill in self._ledger.find("fault", kind="kill slurmctld"):
+                if kill["at"] < result["at"] and (
+                    not attempt or abs(kill["at"] - attempt.at) < UNSAVED_SECONDS
+                ):
+                    return True
         if attempt:
             return result["cause"] in CAUSES.get(attempt.fate, ())
         if result["cause"] == "node_lost":  # its flow was stopped as it was about to make it

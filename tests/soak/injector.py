@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,6 +10,7 @@ from contextlib import suppress
 import httpx
 
 from seatrial.backends.kubernetes.manifests.labels import WORKLOAD
+from tests.helpers import wait_for
 from tests.soak.plan import GKE, LASTING, LIMIT
 
 # The exit code, and the last words.
@@ -28,7 +30,7 @@ class Injector(ThreadPoolExecutor):
         self._stage, self._cluster, self._ledger, self._runs = stage, stage.cluster, stage.ledger, runs
         self._faults, self._fates = list(stage.plan.faults), {}
         self._ordered, self._hit, self._busy, self._rules, self._seen = set(), set(), [], [], set()
-        self._held = set()
+        self._held, self._controller = set(), threading.Lock()
 
     def step(self):
         for future in [future for future in self._busy if future.done()]:
@@ -60,7 +62,7 @@ class Injector(ThreadPoolExecutor):
         if self._ledger.progress(fault.what, fault.suite) < fault.count:
             return False
         if not fault.suite:
-            return True
+            return not (fault.kind == "kill slurmctld" and self._controller.locked())
         # Each process takes one blow at most, and only once it is at work.
         process = self._runs[fault.suite].process
         its = [attempt for attempt in self._ledger.attempts.values() if attempt.case.suite == fault.suite]
@@ -82,6 +84,7 @@ class Injector(ThreadPoolExecutor):
         else:
             self._ledger.note("fault", kind=kind)
             acts = {"restart prefect": self._restart_prefect, "full queue": self._fill_queue}
+            acts["kill slurmctld"] = self._kill_controller
             self._start(acts.get(kind, self._cluster.restart_api_server))
 
     def _strike(self, fault):
@@ -111,6 +114,8 @@ class Injector(ThreadPoolExecutor):
             run.to_cancel.add(case.id)
         elif fate in ("preempt", "oom"):
             self._start(self._break_hardware, attempt, fate, pick.randrange(case.hosts))
+        elif fate in ("preempt job", "node down"):
+            self._start(self._take_node, attempt, fate, pick.choice(attempt.starts)["node"])
         elif fate not in (*LASTING, "stay"):
             # No two attempts have the same loss, so one cannot be given another's.
             loss = round(LIMIT + (1 if fate == "threshold" else -1) * (0.1 + len(self._ordered) / 1000), 3)
@@ -135,6 +140,21 @@ class Injector(ThreadPoolExecutor):
                     [it for it in list(vms.compute.instances) if it.startswith(test)][-1], "TERMINATED"
                 )
 
+    def _take_node(self, attempt, fate, node):
+        """Each job has its nodes to itself, so no other is hit."""
+        slurm = self._stage.slurm
+        with self._controller:
+            if slurm.run("squeue", "-h", "-t", "running", "-w", node, "-o", "%j").startswith(attempt.case.id):
+                (slurm.set_down if fate == "node down" else slurm.preempt)(node)
+
+    def _kill_controller(self):
+        slurm = self._stage.slurm
+        with self._controller:
+            slurm.kill("slurmctld")
+            time.sleep(QUEUE_SECONDS)
+            slurm.start_controller()
+            wait_for(lambda: slurm.run("sinfo", "-h", check=False), "the controller")
+
     def _note_jobsets_without_nodes(self):
         for name in self._cluster.watcher.seen["JobSet"].copy().keys() - self._seen:
             self._seen.add(name)
@@ -148,6 +168,7 @@ class Injector(ThreadPoolExecutor):
         held = {it.pod.object["metadata"].get("labels", {}).get(WORKLOAD, "") for it in running}
         held |= {*list(stage.vms.tpu.queued), *list(stage.vms.compute.instances)}
         held |= {path.name for path in stage.folder.glob("home/local/*/*")}
+        held |= {path.name for path in stage.folder.glob("slurm/*/t*") if not (path / "notes/ended").exists()}
         for name in self._held - held:
             if (case := cases.get(name.partition("-")[0])) and stage.plan.suites[case.suite].keeps:
                 self._ledger.note("gone", test=case.id, workload=name)

@@ -73,6 +73,8 @@ class Ledger:
         return [attempt for attempt in self.attempts.values() if attempt.case.id == test]
 
     def progress(self, what, suite=None):
-        """How many attempts have started, or ended, on some host."""
+        """How many attempts have started, or ended, on some host. `what` may name a target, as in "end on gpu"."""
         its = [attempt for attempt in self.attempts.values() if suite in (None, attempt.case.suite)]
+        what, _, target = what.partition(" on ")
+        its = [attempt for attempt in its if target in ("", attempt.case.target)]
         return sum(bool(attempt.all_started if what == "start" else attempt.ends) for attempt in its)

@@ -12,15 +12,18 @@ HARDWARE = {
     "job": ("v5litepod-4", None),
     "tpu": ("v4-8", "v4-16"),
     "gpu": ("l4-1", None),
+    "slurm": (None, None),
 }
 GKE, VMS = ("jobset", "shared", "job"), ("tpu", "gpu")
-BACKENDS = ("local", "jobset", "job", *VMS)
+BACKENDS = ("local", "jobset", "job", *VMS, "slurm")
 # These hold for all of a test's attempts, since they need a short clock.
 LASTING = ("timeout", "stall", "no stock")
 FAILURES = ("exit", "one host", "threshold", "no metric")
 # Where a fate is possible, if not everywhere.
 PLACES = {
-    "one host": ("local", "jobset", "shared", "tpu"),
+    "one host": ("local", "jobset", "shared", "tpu", "slurm"),
+    "preempt job": ("slurm",),
+    "node down": ("slurm",),
     "preempt": GKE + VMS,
     "oom": GKE,
     "stock-out": VMS,
@@ -106,16 +109,16 @@ def full(seed):
     plan = Plan(seed)
     pick = plan.random
     suites = [
-        (Suite("red", False, 12), {"local": 74, "shared": 6, "tpu": 5, "gpu": 5}),
-        (Suite("blue", False, 10), {"local": 56, "shared": 4, "job": 5, "gpu": 5}),
+        (Suite("red", False, 12), {"local": 62, "slurm": 10, "shared": 6, "tpu": 5, "gpu": 5}),
+        (Suite("blue", False, 10), {"local": 48, "slurm": 8, "shared": 4, "job": 5, "gpu": 5}),
         (Suite("green", False, 6), {"local": 34, "jobset": 2, "job": 2, "tpu": 2}),
-        (Suite("amber", True, 8), {"jobset": 20, "shared": 8, "job": 8, "tpu": 6, "gpu": 4}),
-        (Suite("violet", True, 8), {"jobset": 16, "shared": 6, "job": 10, "tpu": 6, "gpu": 6}),
+        (Suite("amber", True, 8), {"jobset": 16, "slurm": 4, "shared": 8, "job": 8, "tpu": 6, "gpu": 4}),
+        (Suite("violet", True, 8), {"jobset": 12, "slurm": 4, "shared": 6, "job": 10, "tpu": 6, "gpu": 6}),
     ]
     tests = {suite.name: [[t] for t, n in counts.items() for _ in range(n)] for suite, counts in suites}
     deck = [[fate] for fate in (*FAILURES, "hardware")] * 5 + [[fate, fate] for fate in FAILURES] * 2
     deck += [["preempt"]] * 8 + [["preempt", "exit"], ["preempt"] * 3, ["hardware", "threshold"]]
-    deck += [[fate] for fate in (*LASTING, "oom", "stock-out", "cancel")] * 3
+    deck += [[fate] for fate in (*LASTING, "oom", "stock-out", "cancel", "preempt job", "node down")] * 3
     for fates in sorted(deck, key=lambda fates: fates[0] not in PLACES):
         # The green suite passes, at the latest on Retry.
         mends = len(fates) == 1 and fates[0] not in LASTING
@@ -137,6 +140,7 @@ def full(seed):
         plan.faults.append(Fault(kind, pick.randrange(120)))
     for kind in ("restart prefect", "restart kubernetes", "full queue"):
         plan.faults.append(Fault(kind, pick.randrange(20, 200), "end"))
+    plan.faults += [Fault("kill slurmctld", pick.randrange(2, 18), "start on slurm") for _ in range(2)]
     # Late, since the next minute's results are all left to the janitor, which adds them one by one.
     plan.faults.append(Fault("bigquery outage", pick.randrange(180, 260), "end"))
     plan.keep_and_reuse([[target, pick.choice(["exit", "threshold"])] for target in BACKENDS])
@@ -158,6 +162,19 @@ def short(seed):
     plan.faults += [Fault("evict", 2, suite="amber"), Fault("cancel run", 7, suite="amber")]
     plan.faults += [Fault(f"lose {api}", 0) for api in ("kubernetes", "tpu", "compute", "bigquery")]
     plan.keep_and_reuse([["jobset", "exit"], ["tpu", "threshold"], ["job"]])
+    return plan
+
+
+def on_slurm(seed):
+    """Each of Slurm's faults, with a flow that is killed and one that is evicted."""
+    plan = Plan(seed)
+    fates = ["preempt job", "node down", "exit", "one host", "stall", "timeout", "cancel", "threshold"]
+    for suite in (Suite("red", False, 4), Suite("amber", True, 4)):
+        plan.random.shuffle(tests := [["slurm", fate] for fate in fates] + [["slurm"] for _ in range(6)])
+        plan.add(suite, tests)
+    plan.faults += [Fault("kill", 3, "end", "red"), Fault("evict", 4, suite="amber")]
+    plan.faults += [Fault("kill slurmctld", plan.random.randrange(2, 24), "start on slurm") for _ in range(2)]
+    plan.keep_and_reuse([["slurm", "exit"]])
     return plan
 
 

@@ -19,6 +19,7 @@ from tests.soak.cloud import FaultyBigQuery, FaultyStorage, FaultyVms
 from tests.soak.ledger import Ledger
 from tests.soak.plan import GKE, HARDWARE, LIMIT
 from tests.standins.cluster.api import name_of
+from tests.standins.slurm import KEY
 from tests.standins.vms.fixtures import Vms
 
 HERE = Path(__file__).parent
@@ -50,8 +51,9 @@ def prepared(installation):
 
 
 class Stage(ExitStack):
-    def __init__(self, installation, emulator, folder, plan, sabotage):
+    def __init__(self, installation, emulator, slurm, folder, plan, sabotage):
         super().__init__()
+        self.slurm = slurm
         self.installation, self.cluster, self.client = installation, installation.cluster, installation.client
         self.folder, self.plan, self._emulator, self._sabotage = folder, plan, emulator, sabotage
         self.site, self.repository = f"soak-{uuid4().hex[:6]}", folder / "repository"
@@ -73,6 +75,7 @@ class Stage(ExitStack):
             self.env = {
                 "GOOGLE_APPLICATION_CREDENTIALS": str(key),
                 "SEATRIAL_HOME": str(self.folder / "home"),
+                KEY: self.slurm.key,
             }
             self.callback(self._clear)
             self._write_repository()
@@ -106,6 +109,8 @@ class Stage(ExitStack):
         targets |= {"job": gke | {"jobset": False, "queue": None}}
         targets |= {"tpu": self.vms.tpu_target().model_dump(mode="json")}
         targets |= {"gpu": self.vms.gpu_target().model_dump(mode="json")}
+        slurm = self.slurm.target(self.folder / "slurm", sbatch=["--exclusive"])
+        targets |= {"slurm": slurm.model_dump(mode="json")}
         endpoints = self.installation.registry.endpoints | self.vms.endpoints
         endpoints |= {"storage.googleapis.com": self.installation.gcs.url}
         site = {
@@ -182,6 +187,8 @@ class Stage(ExitStack):
         ]
         found += [f"TPU {name}" for name in list(self.vms.tpu.queued)]
         found += [f"GPU {name}" for name in list(self.vms.compute.instances)]
+        found += [f"Slurm job {name}" for name in self.slurm.jobs() if self.site in name]
+        found += [f"Slurm folder {path.name}" for path in self.folder.glob("slurm/*/*")]
         found += [f"local {path.name}" for path in self.folder.glob("home/local/*/*")]
         return found + [
             f"process of {process.info['environ'].get('TEST')}" for process in processes_of(self.folder)
@@ -201,6 +208,7 @@ class Stage(ExitStack):
         self.cluster.proxy.rules.clear()
         self.cluster.proxy.requests.clear()
         self.cluster.admit()
+        self.slurm.run("scancel", "--me")
         for automation in self.installation.automations():
             if self.site in automation["name"]:
                 self.client.delete_automation(automation["id"])

@@ -9,7 +9,7 @@ if [ "$STEPS" = interrupted_once ] && mkdir "$DESK/first-start-$SEATRIAL_RUN_NAM
     sleep 3000
 fi
 needs=${SEATRIAL_NEEDS%/}
-note start ", \"needs\": \"${needs##*/}\""
+note start ", \"needs\": \"${needs##*/}\", \"node\": \"${SLURMD_NODENAME:-}\""
 echo "training on host $SEATRIAL_HOST_INDEX"
 order=$DESK/orders/$SEATRIAL_RUN_NAME.$SEATRIAL_HOST_INDEX
 until [ -s "$order" ]; do sleep 0.4; done
