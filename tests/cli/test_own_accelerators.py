@@ -5,7 +5,7 @@ import pytest
 from seatrial import Accelerator, GpuVms, Site, Test, TpuVms, VmOptions
 from seatrial.plan.validation import in_test
 from seatrial.records.run_record import Entry
-from seatrial.report.page.hours import add_hours
+from seatrial.report.page.hours import Hours
 from seatrial.testing.contract import workload_of
 from tests.cli.helpers import strict_json, write_suite
 from tests.engine.running import run_tests
@@ -41,8 +41,10 @@ def test_plan_and_the_list_go_by_the_site(seatrial, tmp_path, site):
 def test_the_record_and_the_result_keep_the_shape(prefect, site, home):
     night = run_tests(Test(name="t", run="true", accelerator="mi300x-8", replicas=2), site=site)
     [stored] = Site(name="lab").open_history().read(since=night.results["t-mi300x-8"].date)
-    add_hours(totals := {}, [stored])
-    assert totals["testing", "mi300x"].used == pytest.approx(16 * stored.duration.total_seconds() / 3600)
+    (hours := Hours(lambda _: 0)).add([stored])
+    assert hours.document()["by_team"]["testing"]["mi300x"]["used"] == pytest.approx(
+        16 * stored.duration.total_seconds() / 3600
+    )
     [file] = Path(home).glob("output/records/*/tests/*.json")
     assert Entry.model_validate_json(file.read_text()).workload.test.hardware.resource == "amd.com/gpu"
 

@@ -31,7 +31,7 @@ def test_the_demo_is_green_on_a_first_start_that_it_shares_with_another_run(firs
     assert lines[-2].endswith("seatrial ui")
     page = first_start["folder"] / "home" / "demo-report.html"
     assert lines[-1] == f"Report: {page.as_uri()}"
-    assert "<h1>No new failures; 2 passed</h1>" in page.read_text()
+    assert "<title>No new failures; 2 passed " in page.read_text()
     assert "\x1b" not in demo["out"]
     assert all(line.startswith("Setting up") for line in demo["err"].splitlines())
 
@@ -121,7 +121,7 @@ def test_the_demo_really_diverges_when_asked(migrated):
     assert (stable["cause"], stable["metrics"]["learning/loss"]) == ("numerics", "NaN")
     shown = shown_on(migrated / "home" / "demo-report.html")[0]
     assert (shown["id"], shown["curves"][0]["limits"]) == ("tiny-lm-stable", {"at most": 2.2})
-    assert shown["prefect"] is None
+    assert shown["commands"][-1][1] == "seatrial ui"
 
 
 @pytest.mark.slow

@@ -165,7 +165,7 @@ def test_the_digest_publishes_the_report(hook, prefect):
     [report] = Path(hook.site.output_root).rglob("*.html")
     assert "the loss rose" in report.read_text()
     [link] = [a for a in prefect.read_artifacts() if a.flow_run_id == state.state_details.flow_run_id]
-    assert report.as_uri() in link.data
+    assert f"    {report}\n" in link.data
     assert link.description.strip("`") in state.message
 
 

@@ -67,7 +67,7 @@ def curve(last: int = 1500):
 """)
     [flow] = find_suites("curve.py")
     assert "record that with" in make_plan(flow.definition, Site(name="any"), {}).warnings[0]
-    assert "`seatrial golden curve t`" in run_flow(flow).results["t"].headline
+    assert f"`seatrial golden {tmp_path}/curve.py t --site embedded`" in run_flow(flow).results["t"].headline
     golden("curve.py", "t")
     assert "all 1000 steps agree" in run_flow(flow).results["t"].headline
     assert "no value at step 1500" in run_flow(flow, last=1499).results["t"].headline

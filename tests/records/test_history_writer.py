@@ -111,7 +111,7 @@ def test_the_report_is_read_from_bigquery_and_written_to_cloud_storage(site, gcs
     )
     run_tests(Test(name="t", run="true", secrets=["ABSENT"]), site=site.name, name="unstarted")
     summary = write_report(site, "gs://reports/report.html")
-    assert summary == "1 suite did not run; 1 new failure; 1 failed, 1 passed"
+    assert summary == "1 new failure; 1 suite did not run; 1 failed, 1 passed"
     page = storage.read("gs://reports/report.html").decode()
     assert '"points":[[0,4.0],[1,3.0]]' in page and '"excerpt":"loss 4\\nloss 3"' in page
     assert "https://console.cloud.google.com/storage/browser/reports/out/sample/high-" in page

@@ -1,6 +1,5 @@
 """The report, from a site's history and records."""
 
-import asyncio
 import json
 import sys
 
@@ -8,14 +7,10 @@ import numpy as np
 import pytest
 
 from seatrial import BadInput, Golden, SameAs, Site, Test, Threshold, storage
-from seatrial.records import paths
 from seatrial.records.curves import write_curves
-from seatrial.records.run_record import Entry, RunRecord
 from seatrial.report.build import write_page, write_report
 from seatrial.spec.errors import InfraError
-from seatrial.spec.series import Series
-from seatrial.spec.workload import Workload
-from tests.report.pages import NOW, nights, shown_on
+from tests.report.pages import loss, nights, shown_on, store_curve
 
 
 @pytest.fixture
@@ -23,27 +18,10 @@ def site(home):
     return Site(name="embedded")
 
 
-def loss(values):
-    return [Series("loss", np.arange(len(values)), np.array(values, float))]
-
-
 def ran(site, test, mark, values):
     [result] = nights(test.id, mark, attempts=1)
-    workload = Workload(
-        test=test,
-        target=site.targets["local"],
-        site=site.name,
-        suite=result.suite,
-        run_id=result.run_id,
-        attempt=1,
-        date=result.date,
-        created_at=NOW,
-        output_root=site.output_root,
-    )
-    asyncio.run(RunRecord(site.output_root, result.run_id).save(Entry(workload=workload, round=1)))
-    write_curves(url := paths.curves(site.output_root, result.run_id, workload.name), loss(values))
     site.open_history().record(result)
-    return url
+    return store_curve(site, result, test, values)
 
 
 def test_curves_are_shown_against_what_judged_them(site, tmp_path):

@@ -94,7 +94,7 @@ def test_the_address_holds_the_view_and_the_keyboard_works(site, tmp_path, brows
     standing = page.locator("details", has_text="standing")
     expect(page.locator("main h2").first).to_have_text("Still failing (61)")
     page.get_by_role("button", name="Show more").press("Enter")
-    expect(page.locator("summary:focus")).to_contain_text("out-50")
+    expect(page.locator("summary:focus")).to_contain_text("out-49")
     expect(standing).to_contain_text(f"failing since {(TODAY - dt.timedelta(5)):%-d %b}")
     expect(standing.locator(".tag")).to_have_text(["error", "failed"])
 
@@ -142,7 +142,9 @@ def test_a_failed_check_shows_its_log_its_baseline_and_what_to_type(prefect, sit
     expect(page.locator("pre").first).to_contain_text("3 42")
     for words in ("baseline 100", "at least 9", "night", "speed"):
         expect(page.locator("figure svg").first).to_contain_text(words)
-    expect(page.locator("code").first).to_have_text(f"seatrial logs --suite speeds --date {TODAY} slow")
+    expect(page.locator("code").first).to_have_text(
+        f"seatrial logs slow --suite speeds --date {TODAY} --site embedded"
+    )
     assert "file:" not in path.read_text()
 
 
@@ -152,13 +154,6 @@ def test_a_long_excerpt_opens_at_its_last_line(site, tmp_path, browse):
     page = browse(path)
     expect(page.locator("pre")).to_contain_text("line 99")
     expect(page.locator("pre")).not_to_have_js_property("scrollTop", 0)
-
-
-def test_the_embedded_servers_link_is_a_command(site, tmp_path):
-    results = nights("t", "F", link="http://127.0.0.1:4200/runs/flow-run/1")
-    write_page(site, str(path := tmp_path / "report.html"), results)
-    [shown] = shown_on(path)
-    assert (shown["prefect"], shown["commands"]) == (None, [["Prefect, at /runs/flow-run/1", "seatrial ui"]])
 
 
 def test_only_a_test_that_changed_its_mind_is_called_flaky(site, tmp_path, browse):

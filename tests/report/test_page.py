@@ -10,7 +10,7 @@ from seatrial.records import quarantine
 from seatrial.report.build import write_page
 from seatrial.report.documents import junit_xml
 from seatrial.report.markdown import results_table
-from seatrial.report.page.hours import Hours, add_hours
+from seatrial.report.page.hours import Hours
 from seatrial.report.page.rows import mark_absent, rows_of
 from tests.deployed.test_retry import browser_page
 from tests.report.pages import NOW, nights
@@ -28,7 +28,7 @@ MARKUP = "</script><!--<img src=x>\"'&amp; {{ 7 }} [a](b) ]]>"
         (".FS", "Still failing", 1),
         (". ", "No recent result", None),
         (".EE", "Still failing", 1),
-        (".F ", "New failures", 1),
+        (".F ", "Still failing", 1),
         (".F  ", "No recent result", 2),
         ("..S", "Skipped or cancelled", None),
         ("FE.", "Recovered", None),
@@ -55,8 +55,18 @@ def test_each_lost_hour_counts_once():
         *nights("kept", "F.F", quarantine="known", **on),
         *nights("local", "."),
     ]
-    add_hours(hours := {}, results)
-    assert hours == {("a", "v4"): Hours(used=44, retries=4, hangs=8, quarantine=16)}
+    (hours := Hours(lambda _: 0)).add(results)
+    lost = {"retries": 4, "hangs": 8, "quarantine": 16}
+    assert hours.document()["by_team"] == {
+        "a": {"v4": {"total": 44, "used": 44, "trials": 0, "kept": 0} | lost}
+    }
+
+
+def test_a_failure_of_last_evening_is_new_beside_a_suite_of_this_morning():
+    [late] = nights("t", "F ")
+    late = late.model_copy(update={"ended_at": NOW - dt.timedelta(hours=12)})
+    rows = mark_absent(rows_of([late, *nights("other", ".")], lambda _: {}), {}, {})
+    assert rows[0].section == "New failures"
 
 
 def test_in_a_browser_filters_work_and_markup_stays_text(home, tmp_path):

@@ -261,7 +261,7 @@ def report(
     label
         Show the runs with this label, in place of the nights.
     json
-        Print the accelerator-hours by team and by kind of chip. The page is then written only with -o.
+        Print the accelerator-hours by test, team and kind of chip. The page is then written only with -o.
     """
     opened = site_of(site)  # before the import, since it settles Prefect's settings
     from seatrial.report.build import hours_document, write_page, write_report

@@ -8,7 +8,7 @@ from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, configured_server, open_site, site_of
 from seatrial.records import live
-from seatrial.records.hardware import kept_workloads
+from seatrial.records.hardware import Released, kept_workloads, releases
 from seatrial.report import text
 from seatrial.report.status import LiveRow, read_status
 from seatrial.report.terminal import print_table
@@ -138,6 +138,8 @@ async def _stop(site: Site, row: LiveRow) -> None:
         finally:
             await backend.close()
         await asyncio.to_thread(kept_workloads(site).remove, workload)
+        if row.state == "kept":
+            await asyncio.to_thread(releases(site, row.run_id).put, workload, Released(at=clock.now()))
     elif workload and not (row.run and row.run.is_alive):
         raise BadInput(
             f"the site no longer has target {row.target!r}; the janitor removes {workload} at its expiry"

@@ -30,6 +30,7 @@ def logs(
     follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
     date: str | None = None,
     suite: str | None = None,
+    run: str = "",
     host: str | None = None,
     days: Days = 14,
     dataset: Dataset = None,
@@ -47,11 +48,15 @@ def logs(
         An earlier night, as YYYY-MM-DD.
     suite
         Its suite's name, if several suites have this id.
+    run
+        The start of a run's id, to pick one of several runs of --date.
     host
         A host's number or a log's name. Default: the log to read first.
     """
     if follow and date:
         raise BadInput("-f follows a live test, and --date reads an earlier one; keep one of them")
+    if run and not date:
+        raise BadInput("--run picks among the runs of one night; add --date")
     night, opened = parse_date(date) if date else None, site_of(site)
     try:
         found = None if night else _live_test(opened, suite, test)
@@ -67,6 +72,8 @@ def logs(
                 raise BadInput(
                     f"{found[1]!r} is {found[0].tests[found[1]].state}, and has no log yet; -f waits for it"
                 )
+            if run and not (results := [each for each in results if each.run_id.startswith(run)]):
+                raise BadInput(f"no run of {test!r} has an id that starts with {run!r}; leave out --run")
             last = latest(results, test, days)
             if found:
                 _note(f"{last.id} is live with no log yet, so this is its run of {last.date}; -f waits")

@@ -49,7 +49,6 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
     """
     os.environ.pop("SEATRIAL_SITE", None)  # the demo has no place in a real site's history
     suite = str(Path(__file__).parents[1] / "demo" / "suite.py")
-    embedded = not os.environ.get("PREFECT_API_URL")
     results = _run(
         suite,
         options.parameters([], ["diverge=true"] if diverge else []),
@@ -61,8 +60,6 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
     from seatrial.report.build import write_page
     from seatrial.site.block import load_site
 
-    if embedded:  # that server ends with this command
-        results = [result.model_copy(update={"link": None}) for result in results]
     page = home() / "demo-report.html"
     write_page(asyncio.run(load_site(None)), str(page), results)
     output.console(stderr=json).print(f"Report: {page.as_uri()}", soft_wrap=True)

@@ -35,6 +35,7 @@ from seatrial.spec.names import distinct_slug, file_name
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workload
+from seatrial.storage import home
 
 # The open runs of this process, by the id of their flow run.
 runs: dict[str, Run] = {}
@@ -158,7 +159,8 @@ async def _create(
         )
     commit, dirty = await asyncio.to_thread(provenance.commit_of, labels.file)
     started = {"started_by": provenance.started_by(flow_run), "commit": commit, "dirty": dirty}
-    labels = labels.model_copy(update={"link": compat.ui_url(flow_run), **started})
+    embedded = os.environ.get("PREFECT_HOME") == str(home() / "prefect")
+    labels = labels.model_copy(update={"link": compat.ui_url(flow_run), "embedded": embedded, **started})
     return Run(flow_run, site, labels, record)
 
 

@@ -102,6 +102,7 @@ class Results:
             "inputs": self._run.labels.inputs.get(test.id),
             "workdir": workdir and workdir.digest,
             "ended_at": clock.now(),
+            "subflow_link": self._run.test_runs[test.id].link,
         }
         if extra_of := self._run.test_runs[test.id].extra_of:
             labels |= {"extra_of": extra_of, "trial": True}
@@ -213,11 +214,11 @@ class Results:
         if not (workload.keep and workload.name in self._run.workloads.live):
             return result
         kept = await self._run.workloads.keep_or_delete(workload, result.verdict == "failed")
-        return (
-            result.model_copy(update={"kept_until": kept.until, "enter": tuple(kept.enter)})
-            if kept
-            else result
-        )
+        if not kept:
+            return result
+        fields = {"kept_until": kept.until, "enter": tuple(kept.enter)}
+        release = self._run.site.command("cancel", kept.test_id, run=kept.run_id[:8])
+        return result.model_copy(update=fields | {"release": release})
 
     async def _changes(self, test: Test, result: Result) -> tuple[str, ...]:
         """Say what differs from the test's last pass, and from tonight's earlier tests with the same script."""

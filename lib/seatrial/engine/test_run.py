@@ -83,6 +83,7 @@ class TestRun:
     settle: Callable[[Result], Awaitable[Result]] | None = None
     extra_of: str | None = None  # the test that this is one more run of, as a trial
     workdir: Workdir | None = None  # in place of the run's
+    link: str | None = None  # to its subflow in Prefect's UI
     is_cancelled: bool = False  # by a person
     work: asyncio.Task[Result] | None = None  # the body of its subflow
     caller: asyncio.Task[Any] | None = None  # the task that awaits that

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -62,6 +63,7 @@ async def validate(run: Run, entry: Entry, outcome: Outcome) -> Result:
     evidence = replace(evidence, trial=run.labels.trial, past=past, references=references)
     readings = await _read_sources(workload, outcome, evidence)
     checks = await _apply_checks(test, outcome, replace(evidence, readings=readings))
+    checks = [_with_whole_commands(run, test, check) for check in checks]
     result = await in_slow_thread(_judge, run, workload, outcome, readings, checks)
     changes: dict[str, Any] = {"revision": entry.revision, "flaky": entry.has_failed and result.passed}
     if entry.interrupts and result.verdict == "error" and result.exit_code:
@@ -102,6 +104,17 @@ async def _apply_checks(test: Test, outcome: Outcome, evidence: Evidence) -> lis
             found = result_for(getattr(check, "metric", name), False, one_line(f"{name}: {found}"))
         results.append(found)
     return results + await in_slow_thread(unasked_failures, results, evidence.readings)
+
+
+def _with_whole_commands(run: Run, test: Test, check: CheckResult) -> CheckResult:
+    """Give their arguments to the commands that a check advises, since it knows neither its test nor its site."""
+    suite, file, id = run.labels.suite, run.labels.file, run.test_runs[test.id].extra_of or test.id
+    is_found_by_name = file.absolute().is_relative_to(Path.cwd() / "flows")
+    golden = run.site.command("golden", suite if is_found_by_name else str(file), id)
+    accept = f"`{run.site.command('accept', id, suite=suite)}`"
+    accept += " after a recorded run" * run.labels.trial  # it reads no trial
+    message = check.message.replace("`seatrial golden`", f"`{golden}`").replace("`seatrial accept`", accept)
+    return check.model_copy(update={"message": message})
 
 
 async def _call(call: Callable[[], T], is_bounded: bool, test: Test) -> T | str:

@@ -2,12 +2,11 @@
 
 import asyncio
 import datetime as dt
-from pathlib import Path
+import shlex
 from typing import Any
-from urllib.parse import quote
 
 from prefect import State, flow, get_client, get_run_logger
-from prefect.artifacts import acreate_link_artifact
+from prefect.artifacts import acreate_link_artifact, acreate_markdown_artifact
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
@@ -20,6 +19,7 @@ from seatrial.engine.lifecycle import site_for, this_flow_run
 from seatrial.history.nights import GRACE, MISSED_FOR, SuiteStart
 from seatrial.orchestration.schedules import cancel_if_overdue, date_due, last_due, next_time
 from seatrial.records import paths, starts
+from seatrial.records.logs import browser_link
 from seatrial.records.run_record import RunRecord
 from seatrial.report import notify
 from seatrial.report.build import write_report
@@ -49,8 +49,7 @@ async def digest(site: str | None = None) -> State[Any]:
     url = paths.report(opened.output_root, opened.name, now)
     try:
         summary = absent + await asyncio.to_thread(write_report, opened, url)
-        key = f"seatrial-report-{opened.name}"
-        await acreate_link_artifact(_link(url), f"The report of {now:%Y-%m-%d}", key, literal(summary))
+        await publish(opened, url, f"The report of {now:%Y-%m-%d}", summary)
     except Exception as error:
         summary = absent
         problems.append(f"could not publish the report: {explain(error)}")
@@ -151,7 +150,13 @@ async def _run_since(
     return runs[0] if runs else None
 
 
-def _link(url: str) -> str:
-    if url.startswith("gs://"):
-        return f"https://storage.cloud.google.com/{quote(url.removeprefix('gs://'))}"
-    return url if is_url(url) else Path(url).as_uri()
+async def publish(site: Site, url: str, title: str, summary: str) -> None:
+    """Link to the report from an artifact or, where a browser cannot follow a link, say how to open it."""
+    key = f"seatrial-report-{site.name}"
+    if link := browser_link(url):
+        await acreate_link_artifact(link, title, key, literal(summary))
+        return
+    fetch = shlex.join(["aws", "s3", "cp", url, "report.html"]) if is_url(url) else None
+    where = f"Fetch it with:\n\n    {fetch}" if fetch else f"It is on the worker's machine, in:\n\n    {url}"
+    text = f"{title}. {where}\n\nOr write a new one:\n\n    {site.command('report')}"
+    await acreate_markdown_artifact(text, key, literal(summary))

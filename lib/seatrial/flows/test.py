@@ -20,7 +20,7 @@ from seatrial.engine.test_run import RunningSteps, running_steps
 from seatrial.engine.validate import validate
 from seatrial.history.nights import is_red
 from seatrial.judge.verdict import format_duration
-from seatrial.orchestration import signals
+from seatrial.orchestration import compat, signals
 from seatrial.orchestration.signals import cancel_behind, uninterrupted
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import BadInput, InfraError, StepsError, is_retryable
@@ -77,6 +77,7 @@ async def _unless_cancelled(run: Run, test: Test) -> Result:
     else:
         run.live.set(test.id, "provisioning")
         subflow, this = this_flow_run(), asyncio.current_task()
+        test_run.link = compat.ui_url(subflow)
         test_run.caller, test_run.work = this, asyncio.create_task(_skip_or_attempt(run, test))
         if test_run.is_cancelled:  # by another thread, just now
             test_run.work.cancel()

@@ -121,6 +121,33 @@ def blames_the_test(result: Result) -> bool:
     return result.verdict == "failed" and result.blame != "infra"
 
 
+def is_suspect(result: Result) -> bool:
+    """Say whether a result passed although a metric was slow, which is not yet a failure or a recovery."""
+    return result.passed and any(check.suspect for check in result.checks)
+
+
+def standing_failure(nights: Sequence[Result]) -> Result | None:
+    """Return the last failure, unless a pass has followed. An error, a skip or a cancel ends none."""
+    return next((night for night in judged(nights)[-1:] if not night.passed), None)
+
+
+def streak(nights: Sequence[Result]) -> list[Result]:
+    """Return the nights of a test's present state, oldest first: its standing failure, or else its last verdict."""
+    verdict = (standing_failure(nights) or nights[-1]).verdict
+    relevant = (night for night in reversed(nights) if night.verdict in ("passed", "failed", verdict))
+    return list(takewhile(lambda night: night.verdict == verdict, relevant))[::-1]
+
+
+def is_outdated(result: Result, was_missed: bool, tonight: dt.date, now: dt.datetime) -> bool:
+    """Say whether a night has gone by since a test's last result, so that its failure is no longer new.
+
+    Suites run on both sides of midnight, so another's later date counts only after a whole day.
+    """
+    if was_missed:
+        return result.date < max(tonight, now.date())
+    return result.date < tonight and now - result.ended_at > dt.timedelta(days=1)
+
+
 def clean_passes(nights: Sequence[Result]) -> int:
     """Return how many of the latest nights passed in a row, with no failure before the pass."""
     return len(list(takewhile(lambda night: night.passed and not night.flaky, reversed(judged(nights)))))

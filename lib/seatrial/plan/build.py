@@ -54,6 +54,7 @@ class RunLabels(BaseModel):
     unrecorded: bool = False
     label: str | None = None
     link: str | None = None
+    embedded: bool = False
     started_by: str | None = None
     commit: str | None = None
     dirty: bool = False

@@ -86,7 +86,7 @@ async def reference_curves(record: RunRecord, workload: Workload, check: Check) 
     """Return the curves that a check compares with, or the reason why there are none."""
     try:
         if check.golden_file:
-            return await asyncio.to_thread(_golden, check.golden_file, f"{workload.suite} {workload.test.id}")
+            return await asyncio.to_thread(_golden, check.golden_file)
         return await _of_other_test(record, check.other_test or "")
     except OSError as error:
         why = f"a curve to compare with cannot be read: {error}"
@@ -100,9 +100,9 @@ async def _succeeded(record: RunRecord, id: str) -> Workload | None:
     return entry.workload if entry and entry.outcome and entry.outcome.succeeded else None
 
 
-def _golden(path: str, arguments: str) -> list[Series] | str:
+def _golden(path: str) -> list[Series] | str:
     try:
-        return read_curves(path) or f"there is no {path}; record it with `seatrial golden {arguments}`"
+        return read_curves(path) or f"there is no {path}; record it with `seatrial golden`"
     except BadInput as error:
         return str(error)
 

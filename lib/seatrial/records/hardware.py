@@ -18,7 +18,9 @@ from pydantic import AwareDatetime, BaseModel
 
 from seatrial import clock, storage
 from seatrial.site.model import Site
-from seatrial.spec.names import fingerprint
+from seatrial.spec.errors import InfraError
+from seatrial.spec.names import fingerprint, workload_name
+from seatrial.spec.result import Result
 from seatrial.spec.target import AnyTarget, Target
 from seatrial.storage.store import Store
 
@@ -40,6 +42,12 @@ class Kept(BaseModel):
         return self.until <= clock.now()
 
 
+class Released(BaseModel):
+    """When a kept workload was given back, if that was before its time. This is a stored format."""
+
+    at: AwareDatetime
+
+
 class UsedTarget(BaseModel):
     """A target as a run used it, so that it is still swept after it has left the site. This is a stored format."""
 
@@ -50,6 +58,22 @@ class UsedTarget(BaseModel):
 def kept_workloads(site: Site) -> Store[Kept]:
     """Return the store by workload name. One with no readable record is not kept, but treated as any other."""
     return Store(f"{site.output_root}records/kept/{site.name}/", Kept)
+
+
+def releases(site: Site, run_id: str) -> Store[Released]:
+    """Return the store of one run, by workload name."""
+    return Store(f"{site.output_root}records/{run_id}/released/", Released)
+
+
+def kept_seconds(site: Site, result: Result) -> float:
+    """Return for how long a result's hardware has been kept so far."""
+    if not result.kept_until:
+        return 0
+    ends = [result.kept_until, clock.now()]
+    with suppress(InfraError):  # then it counts to its end
+        name = workload_name(result.run_id, result.id, result.attempts)
+        ends += [released.at] if (released := releases(site, result.run_id).get(name)) else []
+    return max(0, (min(ends) - result.ended_at).total_seconds())
 
 
 def used_targets(site: Site) -> Store[UsedTarget]:

@@ -3,21 +3,20 @@
 import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from seatrial import clock, storage
 from seatrial.history.base import History
-from seatrial.judge import incidents
 from seatrial.records import packages, paths, quarantine, starts
 from seatrial.records.curves import read_curves
+from seatrial.records.hardware import kept_seconds
 from seatrial.records.run_record import RunRecord
 from seatrial.report.page.charts import MAX_CHARTS, Curve, points
-from seatrial.report.page.hours import Hours, add_hours, by_chip
+from seatrial.report.page.hours import Hours
 from seatrial.report.page.render import render, summary
-from seatrial.report.page.rows import NO_TEAM, Row, in_order, mark_absent, rows_of
+from seatrial.report.page.rows import NO_TEAM, Row, by_need, mark_absent, rows_of
 from seatrial.site.model import Site
 from seatrial.spec.checks import Check
 from seatrial.spec.errors import BadInput, InfraError
@@ -35,20 +34,15 @@ _KINDS = {"expired": "Expired", "release": "Healthy", "flaky": "Flaky"}
 
 def write_report(site: Site, path_or_url: str, days: int = 30) -> str:
     """Write the report of the last days, without trials. Return a summary of one line."""
-    history = site.open_history()
-    return _write(site, path_or_url, _batches(_tests(history, days)), history, [])
+    history, hours = site.open_history(), Hours(partial(kept_seconds, site))
+    return _write(site, path_or_url, _batches(_tests(history, days), hours), hours, history, [])
 
 
 def hours_document(site: Site, days: int) -> dict[str, Any]:
-    """Return the accelerator-hours of the last days, without trials, as the JSON of `report --json`."""
-    hours: dict[tuple[str, str], Hours] = {}
-    for results in _tests(site.open_history(), days):
-        add_hours(hours, results)
-    by_team: dict[str, dict[str, Any]] = {}
-    for (team, chip), each in sorted(hours.items()):
-        by_team.setdefault(team, {})[chip] = asdict(each)
-    totals = {chip: asdict(each) for chip, each in by_chip(hours).items()}
-    return {"days": days, "accelerator_hours": {"by_team": by_team, "by_chip": totals}}
+    """Return the accelerator-hours of the last days, as the JSON of `report --json`."""
+    hours = Hours(partial(kept_seconds, site))
+    hours.add(chain.from_iterable(_tests(site.open_history(), days)))
+    return {"days": days, "accelerator_hours": hours.document()}
 
 
 def _tests(history: History, days: int) -> Iterator[list[Result]]:
@@ -57,7 +51,7 @@ def _tests(history: History, days: int) -> Iterator[list[Result]]:
     today = clock.today()
     return (
         # A mistyped date far ahead would make every real result look old.
-        [result for result in results if not result.trial and (result.date - today).days <= 1]
+        [result for result in results if (result.date - today).days <= 1]
         for results in history.read_by_test(since=today - dt.timedelta(days))
     )
 
@@ -66,20 +60,17 @@ def write_page(
     site: Site, path_or_url: str, results: Sequence[Result], unjudged: Sequence[tuple[str, str]] = ()
 ) -> str:
     """Write a report of just these results, and of the suites and ids that should have had one."""
-    return _write(
-        site,
-        path_or_url,
-        [results],
-        None,
-        [(NO_TEAM, f"{suite}/{id} got no verdict") for suite, id in unjudged],
-    )
+    (hours := Hours(partial(kept_seconds, site))).add(results)
+    absent = [(NO_TEAM, f"{suite}/{id} got no verdict") for suite, id in unjudged]
+    return _write(site, path_or_url, [results], hours, None, absent)
 
 
-def _batches(tests: Iterable[list[Result]]) -> Iterator[list[Result]]:
-    """Join whole tests into batches, without their texts, which are never shown and may be long."""
+def _batches(tests: Iterable[list[Result]], hours: Hours) -> Iterator[list[Result]]:
+    """Add up the hours, and join whole tests into batches, without trials or texts, which are never shown."""
     batch: list[Result] = []
     for results in tests:
-        batch += [result.model_copy(update={"texts": {}}) if result.texts else result for result in results]
+        hours.add(results)
+        batch += [r.model_copy(update={"texts": {}}) if r.texts else r for r in results if not r.trial]
         if len(batch) >= BATCH_RESULTS:
             yield batch
             batch = []
@@ -90,22 +81,21 @@ def _write(
     site: Site,
     path_or_url: str,
     batches: Iterable[Sequence[Result]],
+    hours: Hours,
     history: History | None,
     absent: list[tuple[str, str]],
 ) -> str:
     """Write the page. With the `history` that the batches come from, it covers the whole site."""
     rows: list[Row] = []
-    hours: dict[tuple[str, str], Hours] = {}
     advised: dict[quarantine.Advice, None] = {}  # an expired quarantine comes with every batch
-    advice: list[tuple[str, str, str]] = []
+    advice: list[tuple[str, str, str, str]] = []
     damaged: list[str] = []
     try:
         entries = quarantine.read(site, damaged=damaged)
     except (BadInput, InfraError) as error:
-        entries, advice = [], [(NO_TEAM, "The quarantine cannot be read:", str(error))]
+        entries, advice = [], [("", "", "The quarantine cannot be read:", str(error))]
     for results in batches:
         rows += rows_of(quarantine.applied_now(entries, results), partial(packages.load, site.output_root))
-        add_hours(hours, results)
         advised |= dict.fromkeys(() if advice else quarantine.advice(site, results, entries))
     begun, missed = {}, {}
     try:
@@ -116,19 +106,19 @@ def _write(
                 absent.append((team or NO_TEAM, f"{suite} {found.reason}"))
     except InfraError as error:
         absent.append((NO_TEAM, f"the suites' starts cannot be read: {error}"))
-    rows = in_order(mark_absent(rows, begun, missed))
+    rows = sorted(mark_absent(rows, begun, missed), key=by_need)
     if history:
         damaged += history.left_out(bool(rows))
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(lambda row: _curves(site.output_root, row.latest), rows[:TESTS_WITH_CURVES])
-    recent = [row.latest for row in rows if row.is_current]
+        shown = [row.last_failure or row.latest for row in rows[:TESTS_WITH_CURVES]]
+        curves = dict(enumerate(pool.map(partial(_curves, site.output_root), shown)))
     teams = {row.latest.suite: row.latest.team for row in sorted(rows, key=lambda row: row.latest.date)}
     advice += [
-        (teams.get(each.suite) or NO_TEAM, _KINDS[each.kind], f"{each.suite}/{each.id}: {each.message}")
+        (teams.get(each.suite) or NO_TEAM, f"{each.suite}/{each.id}", _KINDS[each.kind], each.message)
         for each in advised
     ]
-    advice += [(NO_TEAM, "Left out:", line) for line in damaged]
-    page = render(site.name, hours, rows, dict(enumerate(read)), incidents.describe(recent), advice, absent)
+    advice += [("", "", "Left out:", line) for line in damaged]
+    page = render(site, hours.document(), rows, curves, advice, absent)
     try:
         storage.write(path_or_url, page.encode())
     except OSError as error:

@@ -16,6 +16,7 @@ from prefect.blocks.abstract import NotificationBlock
 from pydantic import BaseModel
 
 from seatrial import clock, storage
+from seatrial.history.nights import is_suspect
 from seatrial.judge import incidents
 from seatrial.records import paths
 from seatrial.report.markdown import literal
@@ -117,8 +118,7 @@ def _notifications(
         before = sent.tests.get(result.id) or NotifiedState(date=result.date)
         # A mistyped date far ahead must not make every later night look old.
         outdated = result.date < before.date <= tomorrow
-        suspect = result.passed and any(check.suspect for check in result.checks)  # not yet a recovery
-        if outdated or suspect or result.verdict in ("skipped", "cancelled"):
+        if outdated or is_suspect(result) or result.verdict in ("skipped", "cancelled"):
             continue
         now = NotifiedState(date=result.date)
         if result.quarantine is None:
@@ -140,8 +140,8 @@ def _failure(result: Result) -> str:
         lines.append(
             plain("; ".join([result.changes[0][:1].upper() + result.changes[0][1:], *result.changes[1:]]))
         )
-    if result.link:
-        lines.append(one_line(result.link))
+    if link := result.subflow_link or result.link:
+        lines.append(one_line(link))
     return "\n  ".join(lines)
 
 

@@ -1,6 +1,5 @@
 """Results and progress for a terminal or a pipe. Users' text goes in as `Text`, which rich never reads as markup."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
@@ -54,9 +53,7 @@ def evidence(result: Result) -> list[str]:
     ]
     if result.kept_until:
         until = f"{result.kept_until:%Y-%m-%d %H:%M:%S} UTC"
-        lines.append(
-            one_line(f"kept until {until}, or until `seatrial cancel {shlex.quote(result.id)}`. To enter it:")
-        )
+        lines.append(printable(f"kept until {until}, or until `{result.release}`. To enter it:"))
         lines += [f"  {printable(command)}" for command in result.enter[:LOG_LINES]]
     return lines
 

@@ -36,6 +36,7 @@ async def _find(chosen: str | None) -> Site:
         site = getattr(import_file(Path(chosen)), "site", None)
         if not isinstance(site, Site):
             raise BadInput(f"{chosen} defines no site; add `site = Site(name=…)`")
+        site._file = chosen
         return site
     try:
         return await Site.aload(chosen)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -39,7 +40,8 @@ Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$")]
 
 def chosen_site(ref: str | None) -> str | None:
     """Return the site's name or path, or None for the embedded site."""
-    return ref or os.environ.get("SEATRIAL_SITE") or None
+    chosen = ref or os.environ.get("SEATRIAL_SITE")
+    return chosen if chosen and chosen != EMBEDDED else None
 
 
 def is_block(ref: str | None) -> bool:
@@ -137,6 +139,17 @@ class Site(BaseModel):
     retries: int = Field(default=2, ge=0, le=10)
     rules: list[Rule] = Field(default_factory=list, max_length=200)
     _from_blocks: dict[str, str] = PrivateAttr(default_factory=dict)  # each secret as it was last loaded
+    _file: str | None = PrivateAttr(default=None)  # from which it was loaded, as the user wrote that
+
+    def command(self, name: str, *arguments: str, **options: object) -> str:
+        """Return a `seatrial` command for this site, which runs as it is whatever $SEATRIAL_SITE holds."""
+        flags = []
+        for flag, value in (options | {"site": self._file or self.name}).items():
+            if value:
+                flags += [f"--{flag}={value}"] if str(value).startswith("-") else [f"--{flag}", str(value)]
+        is_like_a_flag = any(each.startswith("-") for each in arguments)
+        words = [*flags, "--", *arguments] if is_like_a_flag else [*arguments, *flags]
+        return shlex.join(["seatrial", name, *words])
 
     @property
     def output_root(self) -> str:

@@ -108,7 +108,9 @@ class Result(_Stored):
     excerpt: str = ""  # the log around the failure
     new_lines: tuple[str, ...] = ()  # near the end of a failed log, and not in the last passing log
     stacks: tuple[str, ...] = ()  # after a timeout: each group of processes, and its frames
-    link: str | None = None  # to its run in Prefect's UI
+    link: str | None = None  # to its suite's run in Prefect's UI
+    subflow_link: str | None = None  # to its own subflow there
+    embedded: bool = False  # whether those links answer only while `seatrial ui` runs
     after: tuple[str, ...] = ()  # the tests that came before it in its chain
     lost_seconds: float = 0  # for which this run's earlier attempts ran
     definition: str | None = None  # a fingerprint of the test as it was written
@@ -130,6 +132,7 @@ class Result(_Stored):
     extra_seconds: float = 0  # for which those runs ran
     kept_until: dt.datetime | None = None  # when its hardware is given back
     enter: tuple[str, ...] = ()  # until then, the command that opens a shell on each host
+    release: str | None = None  # and the one that gives it back earlier
 
     @property
     def passed(self) -> bool:

@@ -3,19 +3,20 @@
 import datetime as dt
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
-from seatrial.history.nights import Missed, Packages, SuiteStart, by_date, by_test, flaky_dates, judged
+from seatrial import clock
+from seatrial.history import nights as rules
+from seatrial.history.nights import Missed, Packages, SuiteStart
 from seatrial.judge.differences import first_bad_night
 from seatrial.report.page.charts import Trend, trends
 from seatrial.spec.result import Result
 
 NO_TEAM = "no team"
-NOT_RUN, NO_RECENT_RESULT = "Not run", "No recent result"
+NEW, STILL, NOT_RUN, NO_RECENT_RESULT = "New failures", "Still failing", "Not run", "No recent result"
 SECTIONS = (
+    NEW,
+    STILL,
     NOT_RUN,
-    "New failures",
-    "Still failing",
     "In quarantine",
     "Skipped or cancelled",
     NO_RECENT_RESULT,
@@ -32,11 +33,11 @@ class Row:
     """The page's row for one test. It holds no earlier result, as thousands of tests must fit in memory."""
 
     latest: Result
-    verdicts: dict[dt.date, str]  # of each night, oldest first; or "flaky"
+    verdicts: dict[dt.date, str]  # of each night, oldest first; or "flaky" or "suspect"
     trends: list[Trend]  # from the first of those nights to the last
     section: str
     since: dt.date | None  # the first night of its present trouble
-    last_pass: dt.date | None  # also if a later run of that date failed
+    last_pass: dt.date | None  # before that night, or earlier on it
     is_flaky: bool  # on one of its recent nights
     last_failure: Result | None = None  # if the nights since gave no verdict on the code
     not_run: str | None = None  # why it has no result for a night on which it was due
@@ -48,69 +49,46 @@ class Row:
 
 def rows_of(results: Sequence[Result], packages: Packages) -> list[Row]:
     """Return a row for each test. `results` must hold all the results of each id that it has."""
-    return [
-        _row(
-            list(by_date(runs).values()),
-            max((run.date for run in runs if run.passed), default=None),
-            packages,
-        )
-        for runs in by_test(results).values()
-    ]
+    return [_row(runs, packages) for runs in rules.by_test(results).values()]
 
 
-def in_order(rows: Sequence[Row]) -> list[Row]:
-    return sorted(
-        rows,
-        key=lambda row: (
-            SECTIONS.index(row.section),
-            row.latest.verdict != "failed",
-            row.latest.suite,
-            row.latest.id,
-        ),
-    )
+def by_need(row: Row) -> tuple[object, ...]:
+    """Return the key that puts first the rows whose curves and excerpts are most wanted."""
+    has_failed = (row.last_failure or row.latest).verdict == "failed"
+    place = len(SECTIONS) if row.section == NOT_RUN else SECTIONS.index(row.section)
+    return not (has_failed and row.section in (NEW, STILL)), place, row.latest.suite, row.latest.id
 
 
 def days_between(first: dt.date, last: dt.date) -> list[dt.date]:
     return [first + dt.timedelta(n) for n in range((last - first).days + 1)]
 
 
-def _row(nights: list[Result], last_pass: dt.date | None, packages: Packages) -> Row:
-    latest = nights[-1]
-    # A night without a verdict on the code neither begins a failure nor ends one.
-    verdicts_on_code = judged(nights)
-    failure = verdicts_on_code[-1] if verdicts_on_code and not verdicts_on_code[-1].passed else None
-    leading = failure or latest
-    relevant = [night for night in reversed(nights) if night.verdict in ("passed", "failed", leading.verdict)]
-    streak = list(takewhile(lambda night: night.verdict == leading.verdict, relevant))
-    since = streak[-1].date if leading.verdict in ("failed", "error") else None
-    if failure:  # a regression's first slow nights passed
-        since = min(streak[-1].date, verdicts_on_code[first_bad_night(verdicts_on_code)].date)
+def _row(runs: list[Result], packages: Packages) -> Row:
+    nights = list(rules.by_date(runs).values())
+    latest, judged = nights[-1], rules.judged(nights)
+    failure, streak = rules.standing_failure(nights), rules.streak(nights)
+    first = judged[first_bad_night(judged)] if failure else streak[0]  # a regression's first nights passed
+    since = first.date if failure or latest.verdict == "error" else None
     if latest.passed and latest.doubts:
-        suspect = any(check.suspect for check in latest.doubts)
-        section = "Passing, but suspect" if suspect else "Passing, but not judged"
+        section = "Passing, but suspect" if rules.is_suspect(latest) else "Passing, but not judged"
     elif latest.passed:
-        section = "Recovered" if len(streak) == 1 < len(relevant) else "Passing"
+        section = "Recovered" if len(streak) == 1 < len(judged) else "Passing"
     elif latest.quarantine is not None:
         section = "In quarantine"
     elif since:
-        section = "New failures" if streak == [latest] else "Still failing"
+        section = NEW if streak == [latest] else STILL
     else:
         section = "Skipped or cancelled"
-    flaky = flaky_dates(nights, packages)
-    verdicts = {
-        night.date: "flaky" if night.flaky or night.date in flaky else night.verdict for night in nights
+    slow = {
+        night.date for night in nights if night.passed and (rules.is_suspect(night) or night.date == since)
     }
+    flaky = rules.flaky_dates(nights, packages)
+    verdicts = {n.date: "flaky" if n.flaky or n.date in flaky else n.verdict for n in nights}
+    verdicts |= dict.fromkeys(slow, "suspect")
+    good = [r.date for r in runs if r.passed and r.date not in slow and r.date <= (since or latest.date)]
     drawn = trends(nights, days_between(nights[0].date, latest.date))
-    return Row(
-        latest,
-        verdicts,
-        drawn,
-        section,
-        since,
-        last_pass,
-        bool(flaky),
-        None if failure is latest else failure,
-    )
+    earlier = None if failure is latest else failure
+    return Row(latest, verdicts, drawn, section, since, max(good, default=None), bool(flaky), earlier)
 
 
 def mark_absent(
@@ -129,6 +107,8 @@ def mark_absent(
             return replace(row, section=NO_RECENT_RESULT) if result.date < start.date else row
         elif start and not start.failure and result.date < start.date:
             reason = f"its suite's run of {start.date} has no result for it"
+        if row.section == NEW and rules.is_outdated(result, bool(reason), tonight, clock.now()):
+            row = replace(row, section=STILL)
         if reason:
             return replace(row, section=row.section if row.since else NOT_RUN, not_run=reason)
         # One day's grace, as suites run on both sides of midnight.
