@@ -25,7 +25,7 @@ def training(ago):
 
 
 def show(page, report, picture):
-    page.set_viewport_size({"width": 1040, "height": 540})
+    page.set_viewport_size({"width": 1040, "height": 556})
     page.goto(report.as_uri())
     expect(page.locator("summary").first).to_contain_text("LEARNING_RATE")
     page.locator("summary").first.click()  # it starts open, and would hide the next section

@@ -18,8 +18,7 @@ function fill(node, attributes, children) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const dayFormat = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short", timeZone: "UTC" });
-const dayNames = Object.fromEntries(dates.map((date) => [date, dayFormat.format(new Date(date))]));
+const dayNames = Object.fromEntries(dates.map((date) => [date, new Date(date).toUTCString().slice(5, 11).replace(/^0/, "")]));
 const day = (date) => dayNames[date];
 const number = (value) =>
   value && (Math.abs(value) >= 1e6 || Math.abs(value) < 1e-3) ? value.toExponential(2) : String(+value.toPrecision(5));
