@@ -1,15 +1,20 @@
 """The report, from a site's history and records."""
 
+import datetime as dt
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from seatrial import BadInput, Golden, SameAs, Site, Test, Threshold, storage
 from seatrial.records.curves import write_curves
+from seatrial.records.hardware import kept_seconds, releases
 from seatrial.report.build import write_page, write_report
 from seatrial.spec.errors import InfraError
+from seatrial.spec.names import workload_name
+from tests.report.helpers import result_of
 from tests.report.pages import loss, nights, shown_on, store_curve
 
 
@@ -74,3 +79,14 @@ def test_a_history_read_in_batches_gives_the_same_page(site, tmp_path, monkeypat
     early, late, _ = shown_on(batched)
     assert (early["section"], early["trends"][0]["values"][-3:]) == ("No recent result", [None] * 3)
     assert (late["trends"][0]["values"][:7], late["trends"][0]["changes"][0][0]) == ([None] * 7, 17)
+
+
+@pytest.mark.parametrize(("stored", "minutes"), [("released-1.json", 10), ("kept-1.json", 30), (None, 30)])
+def test_hardware_is_kept_until_a_release_that_can_be_read(site, monkeypatch, stored, minutes):
+    ended = dt.datetime(2027, 1, 1, 1, 0, 0, 250_000, dt.UTC)
+    monkeypatch.setattr("seatrial.clock.now", lambda: ended + dt.timedelta(1))
+    result = result_of("t", "failed", attempts=1, ended_at=ended, kept_until=ended + dt.timedelta(minutes=30))
+    if stored:
+        sample = (Path(__file__).parents[1] / "stored" / stored).read_bytes()
+        storage.write(releases(site, "run").url(workload_name("run", "t", 1)), sample)
+    assert kept_seconds(site, result) == 60 * minutes
