@@ -317,4 +317,4 @@ def slurm(slurm_cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", slurm_cluster.log_in(tmp_path / "programs"))
     yield slurm_cluster
     slurm_cluster.is_reachable = True
-    wait_for(lambda: not slurm_cluster.jobs(), "the test's jobs to end", 60)
+    wait_for(lambda: not slurm_cluster.jobs(), "the test's jobs to end")

@@ -137,6 +137,8 @@ def test_a_partitions_limits(row, fields, words):
         ("SUSPENDED|0|N/A|None", "preempted", True),
         ("FAILED|768|N/A|NonZeroExitCode", None, None),
         ("FAILED|16896|N/A|NonZeroExitCode", "config", False),
+        ("FAILED|66:0|N/A|NonZeroExitCode", "config", False),
+        ("CANCELLED||N/A|None", "node_lost", True),
         ("NODE_FAIL|0|None|NodeDown", "node_lost", True),
         ("OUT_OF_MEMORY|253|N/A|OutOfMemory", "out_of_memory", False),
         ("FAILED|0|N/A|BadConstraints", "config", False),

@@ -111,6 +111,11 @@ class TestFaults(Helpers, OnSlurm):
         await sleepers.reach(0)
 
     @slow
+    async def test_a_script_whose_log_is_removed_does_not_pass(self, run):
+        events = await run("rm ../host-0.log; echo 'loss: nan'")
+        assert (interruption(events), codes(events)) == (("node_lost", True), {})
+
+    @slow
     async def test_a_delete_also_ends_what_slurm_does_not_track(self, slurm, backend, start, sleepers):
         workload = await start(sleepers.command, setup=f"setsid {sleepers.command} >/dev/null 2>&1 &")
         await sleepers.reach(2)
@@ -230,6 +235,20 @@ class TestFaults(Helpers, OnSlurm):
         assert codes(await follow(backend, workload)) == {0: 0}
         assert (seen.read_text(), holders(target.folder)) == (f"{token} \n", [])
 
+    @slow
+    async def test_each_task_starts_through_the_container_runtime(self, slurm, with_target):
+        slurm.program("apptainer", 'IMAGE=$4 exec "${@:5}"')  # only a stand-in
+        backend, workload = with_target(
+            'echo "$IMAGE"', {"image": "a.io/b:1", "hosts": 2}, containers="apptainer"
+        )
+        await backend.provision(workload, {})
+        assert printed(await follow(backend, workload)) == b"docker://a.io/b:1\n" * 2
+        slurm.program("apptainer", "echo 'FATAL: no such image' >&2; exit 255")
+        backend, workload = with_target("true", {"image": "a.io/b:1"}, containers="apptainer")
+        await backend.provision(workload, {})
+        assert "did not start on all nodes: " in (message := (await follow(backend, workload))[-1].message)
+        assert "no such image" in message
+
     async def test_each_node_gets_its_gpus(self, run):
         events = await run('echo "$CUDA_VISIBLE_DEVICES"', hosts=2, accelerator="h100-80gb-2")
         assert printed(events) == b"0,1\n0,1\n"
@@ -270,7 +289,7 @@ class TestFaults(Helpers, OnSlurm):
     @pytest.mark.parametrize("node", ["n1", "n2"])
     async def test_a_folder_that_a_node_lacks_is_named(self, slurm, target, with_target, node):
         backend, workload = with_target("true", {"hosts": 2}, sbatch=["--nodelist=n1,n2"])
-        assert [each.problem for each in await backend.check([workload])] == [None] * 3
+        assert [each.problem for each in await backend.check([workload])] == [None] * 4
         await until(lambda: not slurm.jobs(), "the probe's end")
         slurm.kill(node)
         slurm.start_node(node, hidden=target.folder)
@@ -280,7 +299,7 @@ class TestFaults(Helpers, OnSlurm):
             await backend.provision(workload, {})
             events = await follow(backend, workload)
             assert interruption(events) == ("config", False)
-            assert "a folder that all nodes share" in events[-1].message
+            assert "that all nodes share" in events[-1].message
             await until(lambda: not slurm.jobs(), "its end")
         finally:
             slurm.kill(node)
@@ -323,8 +342,16 @@ class TestSsh(Helpers, OverSsh):
         [finding] = await backend.check([workload])
         assert "accepts none of our SSH keys" in finding.problem
 
+    async def test_a_connection_that_was_cut_while_idle_costs_no_call(self, slurm, backend):
+        await backend.owned()
+        slurm.cut()
+        slurm.is_reachable = True
+        await until(lambda: backend._cluster._files._process.stdin.is_closing(), "the cut")
+        assert await backend.owned() == []
+
     @slow
-    async def test_an_outage_of_the_login_node_is_waited_out(self, slurm, backend, start, gate):
+    async def test_an_outage_of_the_login_node_is_waited_out(self, slurm, backend, start, gate, monkeypatch):
+        monkeypatch.setattr("seatrial.backends.slurm.shell.RECONNECT_SECONDS", 0)
         workload = await start(f"echo first; {gate.wait}; echo second", stall_timeout=timedelta(seconds=30))
         seen = []
         following = asyncio.create_task(

@@ -14,7 +14,7 @@ from uuid import uuid4
 from seatrial.backends.base import Backend, Finding, Request, Resource, finding_for
 from seatrial.backends.remote.ssh import LoadSecret
 from seatrial.backends.remote.supervisor import with_supervisor
-from seatrial.backends.slurm.cluster import Cluster, Notes
+from seatrial.backends.slurm.cluster import SHARE_IT, Cluster, Notes
 from seatrial.backends.slurm.monitor import Monitor, statuses_in
 from seatrial.backends.slurm.shell import login_of
 from seatrial.backends.slurm.target import Slurm
@@ -29,6 +29,7 @@ OUTAGE = Backoff(first=2, longest=10, seconds=120)
 # Slurm's time limit is only the last resort, so it leaves this much to start, and more to pull an image.
 START_TIME, PULL_TIME = timedelta(minutes=2), timedelta(minutes=15)
 PROBE_SECONDS = 30
+_EVERY_JOB = ("--no-requeue", "--export=ALL", "--chdir=/", "--output=/dev/null")
 
 
 def minutes_for(workload: Workload) -> int:
@@ -40,16 +41,15 @@ def container_for(workload: Workload, target: Slurm) -> list[str]:
     """Return what follows srun's own options to put a task in the test's image."""
     if not (image := workload.image):
         return []
-    digest, folder = image.partition("@")[2], target.folder
-    if target.containers == "apptainer":  # it refuses a tag beside a digest
+    folder = target.folder
+    if digest := image.partition("@")[2]:  # Apptainer refuses a tag beside it
+        image = f"{repository(image)}@{digest}"
+    if target.containers == "apptainer":
         resource = workload.test.hardware and workload.test.hardware.resource
         gpus = {"nvidia.com/gpu": ["--nv"], "amd.com/gpu": ["--rocm"]}.get(resource or "", [])
-        image = f"{repository(image)}@{digest}" if digest else image
         return ["apptainer", "exec", *gpus, "--bind", folder, f"docker://{image}"]
     # Both enroot 3 and 4 read REGISTRY#PATH:DIGEST.
-    image = re.sub(
-        r"^([^/]*[.:][^/]*|localhost)/", r"\1#", f"{repository(image)}:{digest}" if digest else image
-    )
+    image = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image.replace("@", ":"))
     return [f"--container-image={image}", f"--container-mounts={folder}:{folder}"]
 
 
@@ -97,19 +97,10 @@ class SlurmBackend(Backend):
     def _sbatch(self, workload: Workload) -> list[str]:
         folder, minutes = f"{self._cluster.root}/{workload.name}", minutes_for(workload)
         start_by = int(workload.expires_at.timestamp()) - 60 * minutes
-        return [
-            "sbatch",
-            *self._resources(workload),
-            f"--job-name={self._cluster.job_name(workload.name)}",
-            f"--time={minutes}",
-            *("--no-requeue", "--export=ALL", "--chdir=/", "--output=/dev/null"),
-            *(
-                f"{folder}/job.sh",
-                folder,
-                *map(str, [workload.test.replicas, start_by, int(bool(workload.keep))]),
-            ),
-            *container_for(workload, self._target),
-        ]
+        options = [f"--job-name={self._cluster.job_name(workload.name)}", f"--time={minutes}", *_EVERY_JOB]
+        script = f"{folder}/job.sh {folder} {workload.test.replicas} {start_by} {int(bool(workload.keep))}"
+        container = container_for(workload, self._target)
+        return ["sbatch", *self._resources(workload), *options, *script.split(), *container]
 
     async def _check_partition(self, workload: Workload) -> None:
         async with self._reading_partitions:
@@ -131,9 +122,8 @@ class SlurmBackend(Backend):
         cluster, name, test = self._cluster, workload.name, workload.test
         draft, label = f".new-{uuid4().hex}", Resource.of(workload).model_dump_json()
         create = f"mkdir -m 700 {draft} {draft}/notes && cat >{draft}/notes/label && mv -T {draft} {name}"
-        await cluster.files(
-            f"[ -d {name} ] || {{ {create}; rm -rf {draft}; [ -d {name} ]; }}", label.encode()
-        )
+        create = f"[ -d {name} ] || {{ {create}; rm -rf {draft}; [ -d {name} ]; }}"
+        await cluster.files(create, label.encode())
         if await cluster.files(f"[ ! -e {name}/request -a ! -e {name}/notes/claim ] || echo written"):
             return False
         if self._target.can_write(test, workload.output):
@@ -169,13 +159,8 @@ class SlurmBackend(Backend):
             code = f"export {exports} SEATRIAL_HOST_INDEX=$SLURM_NODEID\n{script}\0"
             # Into a file for each node, since srun would mix their long lines.
             prefix = f"{self._cluster.root}/{workload.name}/executed-{uuid4().hex}"
-            step = [
-                f"--jobid={notes['claim']}",
-                "--overlap",
-                f"--nodes={workload.test.replicas}",
-                "--chdir=/",
-            ]
-            step += ["--ntasks-per-node=1", f"--output={prefix}-%t"]
+            step = [f"--jobid={notes['claim']}", "--overlap", f"--nodes={workload.test.replicas}"]
+            step += ["--ntasks-per-node=1", "--chdir=/", f"--output={prefix}-%t"]
             run = 'IFS= read -rd "" code; (eval "$code"); true'
             await self._cluster.slurm("srun", *step, "bash", "-c", run, data=code.encode())
             for host in range(workload.test.replicas):
@@ -229,17 +214,15 @@ class SlurmBackend(Backend):
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
-        subject = f"folder {self._target.folder}"
-        findings = [await finding_for(subject, self._cluster.files(":"), "check the target's login")]
+        subject, fix = f"folder {self._target.folder}", "check the target's login"
+        if (folder := await finding_for(subject, self._cluster.files(":"), fix)).problem:
+            return [folder]
+        findings = [folder, await finding_for("squeue", self._cluster.list_jobs(), fix)]
         kinds = {(*self._resources(each), f"--time={minutes_for(each)}"): each for each in workloads}
-        if findings[0].problem or not kinds:
-            return findings
-        for options, workload in kinds.items():
-            fix = "change the test, or the target's partition, account or sbatch"
-            findings.append(
-                await finding_for(f"a job like {workload.test.id}", self._try(workload, options), fix)
-            )
-        if not any(each.problem for each in findings):
+        fix = "change the test, or the target's partition, account or sbatch"
+        for options, each in kinds.items():
+            findings.append(await finding_for(f"a job like {each.test.id}", self._try(each, options), fix))
+        if workloads and not any(each.problem for each in findings):
             findings.append(await self._probe(min(workloads, key=lambda each: each.test.size)))
         return findings
 
@@ -259,11 +242,8 @@ class SlurmBackend(Backend):
             return Finding(f"whether {subject} is unknown, as {error}")
         finally:
             await self._cluster.files(f"rm {file}")
-        if nodes := ", ".join(sorted(re.findall(r"missing on (\S+)", output))):
-            return Finding(
-                subject, f"it is missing on {nodes}", "give the target a folder that all nodes share"
-            )
-        return Finding(subject)
+        nodes = ", ".join(sorted(re.findall(r"missing on (\S+)", output)))
+        return Finding(subject, f"it is missing on {nodes}", SHARE_IT) if nodes else Finding(subject)
 
     async def close(self) -> None:
         await self._cluster.close()

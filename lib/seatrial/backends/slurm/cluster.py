@@ -22,7 +22,9 @@ _TRANSIENT = re.compile(
     r"|communication|MaxSubmit|GrpSubmit",
     re.IGNORECASE,
 )
+SHARE_IT = "give the target a folder that you can write, and that all nodes share"
 _COLUMNS = "JobID:|,State:|,exit_code:|,PreemptTime:|,Reason:|,Name:"
+_ROW = re.compile(r"(?m)^(\d+)\|(\w+)\|(-?\d+)?(:\d+)?\|(.*?)\|(.*?)\|(.*)")
 
 Notes = dict[str, str]  # the line in each file of a workload's notes/, by the file's name
 
@@ -46,10 +48,9 @@ class Listing:
 
 def parse_squeue(text: str) -> dict[str, list[Job]]:
     jobs = defaultdict(list)
-    for id, state, status, preempted, reason, name in re.findall(
-        r"(?m)^(\d+)\|(\w+)\|(\d+)\|(.*?)\|(.*?)\|(.*)", text
-    ):
-        jobs[name.strip()].append(Job(id, state, int(status) >> 8, preempted[:1].isdigit(), reason))
+    for id, state, code, signal, preempted, reason, name in _ROW.findall(text):
+        code = int(code or 0) >> (0 if signal else 8)  # 22.05 prints 768 where later versions print 3:0
+        jobs[name.strip()].append(Job(id, state, code, preempted[:1].isdigit(), reason))
     return dict(jobs)
 
 
@@ -95,8 +96,7 @@ class Cluster:
         code, output = await self._files.run(inside, data)
         if code == 66:
             why = output.decode(errors="replace").strip().rpartition(": ")[2] or "it is another user's"
-            fix = "give the target a folder that you can write, and that all nodes share"
-            raise InfraError(f"cannot use {self.root}: {why}; {fix}", "config")
+            raise InfraError(f"cannot use {self.root}: {why}; {SHARE_IT}", "config")
         if code:
             raise InfraError(f"in {self.root}: {output[-300:].decode(errors='replace').strip()}", retry=True)
         return output
@@ -145,14 +145,17 @@ class Cluster:
         await asyncio.sleep(min(LONGEST_PAUSE, quiet + len(self._followed) / 75))
         self._look = None  # whoever asks from now on needs a later look
         if not self._squeue or self._squeue.done():
-            self._squeue = asyncio.create_task(self._list_jobs())
+            self._squeue = asyncio.create_task(self._list_and_rest())
         return await self.notes([f"{name}/notes/*" for name in self._followed]) if self._followed else {}
 
-    async def _list_jobs(self) -> None:
+    async def list_jobs(self) -> None:
         began = time.monotonic()
+        text = await self.slurm("squeue", "--me", "--all", "--states=all", "-h", f"--Format={_COLUMNS}")
+        self.listing = Listing(began, parse_squeue(text))
+
+    async def _list_and_rest(self) -> None:
         with suppress(InfraError):  # the last listing stands
-            text = await self.slurm("squeue", "--me", "--all", "--states=all", "-h", f"--Format={_COLUMNS}")
-            self.listing = Listing(began, parse_squeue(text))
+            await self.list_jobs()
         await asyncio.sleep(SQUEUE_SECONDS)
 
     async def close(self) -> None:

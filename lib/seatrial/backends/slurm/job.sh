@@ -34,7 +34,7 @@ while read -r mark what detail <&"$reports" || (($? > 128)); do
 	coordinator) coordinator=$detail ;;
 	listening) ((++listening < hosts)) || { echo "$coordinator" && cat request && rm request; } >&"$tasks" ;;
 	ready) ((++ready < hosts)) || echo go yes >&"$tasks" ;;
-	failed) code=$((code ? code : detail)) && echo stop stopped >&"$tasks" ;;
+	failed) code=1 && echo stop stopped >&"$tasks" ;;
 	ended) ((++ended)) ;;
 	problem) problem=${problem:-$detail} ;;
 	esac

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import cast
 
 from seatrial.backends.remote.supervisor import WorkerStatus, parse_status
-from seatrial.backends.slurm.cluster import Cluster, Job, Notes
+from seatrial.backends.slurm.cluster import SHARE_IT, Cluster, Job, Notes
 from seatrial.spec.errors import Cause, InfraError
 from seatrial.spec.events import Event, HostExit, Interrupted, Output, Phase, Reason, Started, Tick, Waiting
 from seatrial.spec.workload import Workload
@@ -47,8 +47,7 @@ def fault_of(job: Job, has_started: bool) -> InfraError | None:
         fix = "ask for less, or change the target's partition, account or sbatch"
         return InfraError(f"job {job.id} can never start: {job.reason}; {fix}", "config")
     if job.state == "FAILED" and job.code == NO_FOLDER and not has_started:
-        fix = "give the target a folder that all nodes share"
-        return InfraError(f"the first node of job {job.id} does not see its folder; {fix}", "config")
+        return InfraError(f"the first node of job {job.id} does not see its folder; {SHARE_IT}", "config")
     return None
 
 
@@ -142,16 +141,13 @@ class Monitor:
                 if not (data := await self._cluster.files(f"{read} 2>/dev/null || :")):
                     break  # the shared folder does not show it yet
                 self._offsets[log] = offset + len(data)
-                at = max(
-                    min(status.logs["host"].written, status.now), self._ticked, self._started or status.now
-                )
-                yield Output(at, log, data, str(self._offsets[log]))
+                at = min(status.logs["host"].written, status.now)  # the file server has its own clock
+                yield Output(max(at, self._ticked, self._started or at), log, data, str(self._offsets[log]))
 
     def _exits(self) -> Iterator[HostExit]:
         for host, status in self._statuses.items() if self._started else ():
-            if (exit := status.exit) and not (
-                host in self._exited or self._unread(host) or _is_cut_off(status)
-            ):
+            is_due = not (host in self._exited or self._unread(host) or _is_cut_off(status))
+            if is_due and (exit := status.exit):
                 self._exited.add(host)
                 phase: Phase = "run" if exit.phase == "run" else "setup"
                 reason = cast("Reason | None", exit.reason)
@@ -175,9 +171,7 @@ class Monitor:
         if any(map(_is_cut_off, self._statuses.values())):
             problem = "it was sent SIGTERM"
         if problem or time.monotonic() - self._changed > SETTLE_SECONDS:
-            problem = (
-                problem or f"it {f'is {its[0].state}' if its else 'is gone'}, and not all its hosts ended"
-            )
+            problem = problem or "it is over, and not all its hosts were seen to end"
             raise InfraError(f"job {claim or its[0].id}: {problem}", "node_lost", retry=True)
 
     async def _wait(self, jobs: list[Job] | None, submit: Callable[[], Awaitable[None]]) -> list[Event]:
@@ -197,9 +191,8 @@ class Monitor:
                     raise
                 reason = str(error)
             self._submitted = time.monotonic()
-        events: list[Event] = [Waiting(self._workload.created_at, reason, is_queued)] * (
-            reason != self._reason
-        )
+        waiting = Waiting(self._workload.created_at, reason, is_queued)
+        events: list[Event] = [waiting] if reason != self._reason else []
         self._reason = reason
         if time.monotonic() - self._waited > TICK_SECONDS:
             self._waited = time.monotonic()

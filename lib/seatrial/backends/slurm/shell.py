@@ -53,14 +53,17 @@ class Shell:
         now = asyncio.get_running_loop().time
         if self._refusal and now() < self._refusal[0]:  # so that 300 tests do not each try to log in
             raise self._refusal[1].with_traceback(None)
+        was_open = bool(self._process)
         try:
-            if not self._process:
+            if not was_open:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     await self._open()
             async with asyncio.timeout(REPLY_SECONDS):
                 return await self._send(request)
         except (OSError, EOFError, ValueError, asyncssh.Error, InfraError) as error:
             await self.close()
+            if was_open and isinstance(error, BrokenPipeError):  # it was cut while idle, and nothing was sent
+                return await self._exchange(request)
             self._refusal = now() + RECONNECT_SECONDS, self._explained(error)
             raise self._refusal[1] from None
 

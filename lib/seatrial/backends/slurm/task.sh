@@ -72,8 +72,9 @@ for ((naps = 0; naps < linger; naps++)); do [[ -e $state/stop ]] || nap; done
 note exit
 IFS=, read -r _ code _ reason _ <<<"$noted"
 [[ -e $state/done ]] || { kill_all; refuse node_lost "the process that watches its scripts ended"; }
+[[ -e $state/host ]] || refuse node_lost "its log was removed"
 write_once fetched yes # only now does the exit count
 publish || publish || exit
 # Each node has the same deadline, at which it takes its own stacks.
-[[ $code == 0 && $reason == - || $reason == deadline ]] || report failed "$((code ? code : 1))"
+[[ $code == 0 && $reason == - || $reason == deadline ]] || report failed
 report ended
