@@ -249,6 +249,19 @@ class TestFaults(Helpers, OnSlurm):
         assert "did not start on all nodes: " in (message := (await follow(backend, workload))[-1].message)
         assert "no such image" in message
 
+    async def test_the_janitor_cancels_only_a_job_with_no_workload(self, slurm, target, with_target):
+        elsewhere = {"folder": f"{target.folder}/other"}
+        (ours, gone), (_, live), (other, theirs) = (
+            with_target(sbatch=["--hold"], **fields) for fields in ({}, {}, elsewhere)
+        )
+        for backend, workload in ((ours, gone), (ours, live), (other, theirs)):
+            await backend.provision(workload, {})
+        slurm.run("bash", "-c", f"rm -r {target.folder}/*/{gone.name}")
+        assert (await ours.release_idle(dry_run=True), len(slurm.jobs())) == ([gone.name], 3)
+        assert await ours.release_idle() == [gone.name]
+        assert {name.partition(".")[0] for name in slurm.jobs()} == {live.name, theirs.name}
+        await other.delete(theirs.name)
+
     async def test_each_node_gets_its_gpus(self, run):
         events = await run('echo "$CUDA_VISIBLE_DEVICES"', hosts=2, accelerator="h100-80gb-2")
         assert printed(events) == b"0,1\n0,1\n"

@@ -213,6 +213,17 @@ class SlurmBackend(Backend):
                 resources.append(resource.model_copy(update={"size": 0}) if "ended" in notes else resource)
         return resources
 
+    async def release_idle(self, dry_run: bool = False) -> list[str]:
+        """Cancel the jobs of deleted workloads, which a controller that was killed may bring back."""
+        await self._cluster.list_jobs()  # first, since a folder is made before its job
+        listed, ours = self._cluster.listing.jobs, self._cluster.job_name("")
+        live = {name for name in listed if any(job.state in ("PENDING", "RUNNING") for job in listed[name])}
+        names = {name.removesuffix(ours) for name in live if name.endswith(ours)}
+        names -= {each.name for each in await self.owned()}
+        for name in () if dry_run else names:
+            await self._cancel(name)
+        return sorted(names)
+
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:
         subject, fix = f"folder {self._target.folder}", "check the target's login"
         if (folder := await finding_for(subject, self._cluster.files(":"), fix)).problem:

@@ -13,6 +13,7 @@ from seatrial.backends.remote.ssh import LoadSecret
 from seatrial.backends.slurm.shell import Shell
 from seatrial.backends.slurm.target import Slurm
 from seatrial.spec.errors import InfraError
+from seatrial.spec.names import fingerprint
 
 SQUEUE_SECONDS = 10.0
 LONGEST_PAUSE = 5.0
@@ -68,7 +69,7 @@ class Cluster:
         self.listing = Listing(0, {})
 
     def job_name(self, name: str) -> str:
-        return f"{name}.{self._site}.seatrial"
+        return f"{name}.{self._site}.seatrial-{fingerprint(self._folder, length=6)}"
 
     async def slurm(self, *argv: str, data: bytes = b"") -> str:
         """Run one of Slurm's programs. One that has just met an outage is not tried again for a while."""
