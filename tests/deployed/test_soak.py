@@ -1,4 +1,4 @@
-"""See docs/soak.md."""
+"""See docs/testing.md."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""The real engine, record and history in a scripted world. See docs/simulator.md."""
+"""The real engine, record and history in a scripted world. See docs/testing.md."""

@@ -1,4 +1,4 @@
-"""See docs/simulator.md."""
+"""See docs/testing.md."""
 
 import pytest
 

@@ -87,7 +87,8 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
         if files and not (storage.is_url(site.output_root) or target.can_write(test, site.output_root)):
             yield (
                 f"it reads {files[0]} from its output, and target {test.target!r} cannot write to the local folder "
-                f"{site.output_root}; give the site a gs:// or s3:// output, or print the metrics and use LogPattern"
+                f"{site.output_root}; give the site a gs:// or s3:// output, or a folder that the target shares, "
+                "or print the metrics and use LogPattern"
             )
         if target.pulls_images and test.image and not is_reference(PLACEHOLDER.sub("0", test.image)):
             yield f"image {test.image!r} is not an image's name; write HOST/PATH:TAG, with a path in lower case"

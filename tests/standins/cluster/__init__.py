@@ -85,4 +85,16 @@ cluster.proxy stands in front of the API server, with its own .url, .kubeconfig 
     proxy.clear()                     releases every rule
     proxy.requests                    each with .at (time.time()), .method, .path, .query (dict), .token, .body, .status
     proxy.open_watches                the requests among them that are watches still open
+
+The stand-ins differ from a live GKE cluster in these ways:
+
+- There are no images, devices, resource limits, DNS or pod networks. The Pathways and GPUDirect sidecars only wait.
+- Volumes are not mounted. Their paths are rewritten in a container's command, arguments and variables, but not in
+  script files. `/tmp`, `/dev/shm` and host paths are the machine's own.
+- A pod's token is reached through `KUBECONFIG`, and `kubectl exec` has no terminal.
+- stdout and stderr keep their order, which a real runtime does not promise.
+- GKE's `TPU_WORKER_*` and `MEGASCALE_*` variables are not injected.
+- Kueue chooses no flavor, and has no admission checks or priorities. JobSet has no `dependsOn`, and its exclusive
+  placement uses pod affinity. Without `../shared/data/crds`, their CRDs have no schema.
+- A lost node's pods stay until the test removes the node. Back-offs last half a second.
 """
