@@ -138,7 +138,7 @@ async def test_a_plugins_certificate_is_renewed_while_a_connection_is_in_use(
         (["no-such-plugin"], "'no-such-plugin'; correct it, and see that its plug-in, if any, is installed"),
         (["sh", "-c", "echo the session has expired >&2; exit 255"], "returned 255. the session has expired"),
         (["echo", "token hunter2"], "failed to decode"),
-        (["sleep", "0.3"], "gave nothing in 0.1 s; log in first"),
+        (["sleep", "300"], "gave nothing in 0.1 s; log in first"),
     ],
 )
 async def test_a_plugin_that_does_not_work_says_why(command, said, tmp_path, monkeypatch):
@@ -149,6 +149,19 @@ async def test_a_plugin_that_does_not_work_says_why(command, said, tmp_path, mon
     message = await refusal(KubernetesCluster())
     assert said in message and "hunter2" not in message
     await until(lambda: "sleep" not in [each.name() for each in psutil.Process().children()], "its end")
+
+
+@pytest.mark.parametrize("token", ["{}\n", "{}\r\n", " {} "])
+async def test_a_token_is_read_without_the_space_around_it(
+    cluster, backend, account, token, tmp_path, monkeypatch
+):
+    """A header that is refused by the client would be quoted in its error."""
+    monkeypatch.setattr(api, "BACKOFF", Backoff(tries=1))
+    (tmp_path / "token").write_bytes(token.format(account()).encode())
+    users = [{"name": "test", "user": {"tokenFile": "token"}}]
+    (tmp_path / "config").write_text(json.dumps(cluster.proxy.kubeconfig | {"users": users}))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    assert await backend.owned() == []
 
 
 def config_for(server, name="test"):

@@ -5,9 +5,11 @@ import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -94,7 +96,8 @@ class _Kubeconfig:
         if loaded.cert_file:
             self._tls.load_cert_chain(loaded.cert_file, loaded.key_file)
         half_life = (loaded.expires_at.timestamp() - time.time()) / 2 if loaded.expires_at else RELOAD_SECONDS
-        self._header = loaded.api_key.get("BearerToken", "")
+        # A token's file may end in a newline, and httpx would quote the whole header as it refused that.
+        self._header = " ".join(loaded.api_key.get("BearerToken", "").split())
         self._renew_at = time.monotonic() + min(max(half_life, 1), RELOAD_SECONDS)
 
     async def _load(self) -> Any:
@@ -110,7 +113,7 @@ class _Kubeconfig:
                 raise FileNotFoundError("it does not exist")
             loader = library.config.kube_config.KubeConfigLoader(config, self._context, config_base_path=None)
             async with asyncio.timeout(PLUGIN_SECONDS):
-                await loader.load_and_set(loaded)
+                await _killing_its_plugin(loader.load_and_set(loaded))
         except TimeoutError:
             why = f"its plug-in gave nothing in {PLUGIN_SECONDS} s; log in first, since it cannot ask you"
         except (library.config.ConfigException, OSError) as error:
@@ -124,6 +127,20 @@ class _Kubeconfig:
             return loaded
         which = self._config if isinstance(self._config, str) else "in the KubernetesCredentials block"
         raise InfraError(f"cannot use the kubeconfig {which}: {why}", "config")
+
+
+async def _killing_its_plugin(loading: Awaitable[None]) -> None:
+    """Await the library's loader. Cancelled, it leaves its plug-in running, which only its frames still hold."""
+    try:
+        await loading
+    except asyncio.CancelledError as error:
+        for value in [
+            value for frame, _ in walk_tb(error.__traceback__) for value in frame.f_locals.values()
+        ]:
+            if isinstance(value, asyncio.subprocess.Process):
+                with suppress(ProcessLookupError):
+                    value.kill()
+        raise
 
 
 def tls_context(ca_file: str | None = None, ca: str | None = None) -> ssl.SSLContext:
