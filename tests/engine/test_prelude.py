@@ -10,18 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import Test
+from seatrial import Accelerator, KubernetesCluster, Local, Test
 from seatrial.engine.logs import LogWriter
 from seatrial.engine.prelude import Reports, with_prelude
 from seatrial.spec.events import Output
 from seatrial.spec.masking import Masker
 from seatrial.spec.workload import Workload
+from seatrial.triage.diagnosis import examine
 
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
-def bash(script, workdir=None, **env):
-    test = with_prelude(Workload.model_construct(test=Test(name="a", run=script), workdir=workdir)).test
+def bash(script, workdir=None, gpu=None, target=KubernetesCluster(), accelerators=(), **env):  # noqa: B008
+    test = Test(name="a", run=script, accelerator=gpu).on(accelerators)
+    test = with_prelude(Workload.model_construct(test=test, target=target, workdir=workdir)).test
     env = {"PATH": PATH, "SEATRIAL_HOST_INDEX": "0"} | test.env | env
     command = ["bash", "-euo", "pipefail", "-c", "--", test.run, "run"]
     done = subprocess.run(
@@ -48,6 +50,36 @@ def test_a_script_runs_as_it_would_and_its_failed_command_is_reported(script, co
     status, printed, reports = bash(script)
     end = reports.scripts.get("log")
     assert (status, printed, end and (end.command, end.line)) == (code, output, failed)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "nvidia_smi", "fields", "runs"),
+    [
+        ("h100-80gb-8", "echo NVIDIA A100-SXM4-80GB", {}, False),
+        ("l4-1", "echo NVIDIA L40S", {}, False),
+        ("b200-8", "echo NVIDIA GB200", {}, False),
+        ("a100-80gb-1", "echo NVIDIA A100-SXM4-40GB", {}, False),
+        ("a100-80gb-1", "echo NVIDIA A100 80GB PCIe", {}, True),
+        ("h100-80gb-8", "echo NVIDIA H100 80GB HBM3", {}, True),
+        ("h100-mega-80gb-8", "echo NVIDIA T400; echo NVIDIA H100 80GB HBM3", {}, True),
+        ("t4-1", "echo Tesla T4; echo Tesla T4", {}, True),
+        ("v100-1", "echo Tesla V100-SXM2-16GB", {}, True),
+        ("gb300-4", "echo NVIDIA Graphics Device", {}, True),  # as an older driver names a new chip
+        ("t4-1", "echo NVML library version: 535.1; exit 18", {}, True),
+        ("t4-1", "echo NVIDIA L4", {"target": Local()}, True),
+        ("t4-1", "echo NVIDIA L4", {"accelerators": [Accelerator(name="t4-1")]}, True),
+    ],
+)
+def test_a_script_does_not_run_on_another_gpu_than_its_own(tmp_path, gpu, nvidia_smi, fields, runs):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    code, output, _ = bash("echo ran", gpu=gpu, PATH=f"{tmp_path}:{PATH}", **fields)
+    if runs:
+        assert (code, output) == (0, "ran\n")
+    else:
+        found = examine({"host-0": [output.encode()]}, code, None)
+        assert (code, found.cause, found.blame, found.retry) == (1, "config", "infra", False)
+        assert f"asks for {gpu}, and its host has {nvidia_smi[5:]};" in found.headline
 
 
 def test_packages_are_listed_on_one_host_with_the_test_s_variables(tmp_path):

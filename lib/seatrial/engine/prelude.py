@@ -75,6 +75,7 @@ def with_prelude(workload: Workload) -> Workload:
     hook = f'{_ADD_HOOK} && export PYTHONPATH="$_seatrial_hook{rest}"'
     hook += "" if _WITHOUT_HOOK.search(test.run) else f" && {_NAME_LOG}"
     steps = [
+        _require_gpu_model(workload),
         workload.workdir and f"[[ $SEATRIAL_HOST_INDEX != 0 ]] || ({find}) 9>&2 </dev/null >/dev/null 2>&1",
         test.setup and r"printf '\036seatrial run \n' >&2",
         not _HAS_DEFAULT.search(test.run) and f"{{ {hook}; }} 2>/dev/null",
@@ -97,6 +98,26 @@ def with_prelude(workload: Workload) -> Workload:
         "run": prefixed(test.run, "$SEATRIAL_PRELUDE; $SEATRIAL_TRAPS"),
     }
     return workload.model_copy(update={"test": test.model_copy(update=changes)})
+
+
+def _require_gpu_model(workload: Workload) -> str | None:
+    """Return bash that exits if the host has another model than the table's GPU that the test names.
+
+    A cluster gives any GPU unless the site says how to choose, and a pass on another would be recorded as this one's.
+    """
+    gpu = workload.test.hardware
+    if not gpu or gpu.kind != "gpu" or workload.test.site_accelerator or workload.target.is_local:
+        return None
+    # Only the A100 is always named with its memory.
+    words = gpu.family.split("-")[: 2 if gpu.family.startswith("a100") else 1]
+    model = shlex.quote(".*".join(rf"\b{word}\b" for word in words))
+    fix = f"give the site Accelerator(name='{gpu.name}') with a node_selector or a gres"
+    return (
+        "{ _seatrial_gpus=$(timeout -s KILL 20 nvidia-smi --query-gpu=name --format=csv,noheader) && "
+        f'[[ $_seatrial_gpus == *[0-9]* ]] && {{ grep -qi {model} <<<"$_seatrial_gpus"; (($? == 1)); }} && '
+        f"""echo "seatrial: the test asks for {gpu.name}, and its host has ${{_seatrial_gpus%%$'\\n'*}}; {fix}" && """
+        "exit 1; } </dev/null 2>/dev/null"
+    )
 
 
 class Reports(BaseModel):

@@ -169,7 +169,7 @@ PATTERNS = (
     _row("config", "unclear", False, _CAUSE, r"disk quota exceeded"),
     _row("config", "infra", False, _CAUSE, r"""
         shared memory segment.*no space left|/dev/shm.*no space left
-        strict decoding error|no matches for kind
+        strict decoding error|no matches for kind|^seatrial: the test asks for \S+, and its host has
         server doesn't have a resource type|api has not been used in project|SERVICE_DISABLED
         billing (account )?.{0,40}(disabled|not enabled)|driver/library version mismatch
         system has unsupported display driver|invalid_grant|gke-gcloud-auth-plugin.*not found
