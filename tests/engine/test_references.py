@@ -54,6 +54,22 @@ def test_same_as_compares_what_each_test_wrote_at_the_time(prefect, tmp_path):
         make_plan(suite_of(*tests).definition, Site(name="any"), {"only": ["drifted"]})
 
 
+def test_a_pass_is_not_flaky_once_the_test_that_it_compares_with_has_run(prefect, home, tmp_path):
+    pinned = Test(name="pinned", run=f"echo 1 2; test -e {tmp_path}/up", metrics=[LOSS])
+    flow = suite_of(
+        pinned, Test(name="same", run="echo 1 2", metrics=[LOSS], checks=[SameAs(pinned, "loss")])
+    )
+    night = run_flow(flow)
+    (tmp_path / "up").touch()
+    prefect.set_flow_run_state(night.id, AwaitingRetry(), force=True)
+    asyncio.run(run_flow_async(flow, prefect.read_flow_run(night.id), {}, return_type="state"))
+    results = Site(name="embedded").open_history().read(since=night.results["same"].date)
+    assert {each.id: (each.passed, each.flaky) for each in results} == {
+        "pinned": (True, True),
+        "same": (True, False),
+    }
+
+
 def test_a_golden_curve_is_recorded_from_a_run_and_then_guards(
     prefect, prefect_url, tmp_path, monkeypatch, capsys
 ):
@@ -69,7 +85,8 @@ def curve(last: int = 1500):
     assert "record that with" in make_plan(flow.definition, Site(name="any"), {}).warnings[0]
     assert f"`seatrial golden {tmp_path}/curve.py t --site embedded`" in run_flow(flow).results["t"].headline
     golden("curve.py", "t")
-    assert "all 1000 steps agree" in run_flow(flow).results["t"].headline
+    passed = run_flow(flow).results["t"]
+    assert "all 1000 steps agree" in passed.headline and not passed.flaky
     assert "no value at step 1500" in run_flow(flow, last=1499).results["t"].headline
 
     recorded = (tmp_path / "golden/t.json").read_text()

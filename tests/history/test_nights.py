@@ -9,7 +9,7 @@ from seatrial.history.nights import RunStart, SuiteStart
 from tests.report.helpers import result_of
 
 NOON = dt.datetime(2030, 1, 10, 12, tzinfo=dt.UTC)
-VERDICTS = {".": "passed", "F": "failed", "E": "error", "C": "cancelled"}
+VERDICTS = {".": "passed", "F": "failed", "E": "error", "C": "cancelled", "S": "skipped"}
 
 
 def result(mark, hour, id="a", **fields):
@@ -59,6 +59,23 @@ def test_flaky_takes_a_failure_of_the_test_and_nothing_changed(failure, is_flaky
 def test_a_verdict_on_changed_checks_follows_a_later_run():
     revised = result("F", 0, revision=1, revised_at=NOON + dt.timedelta(hours=2))
     assert nights.latest([revised, result(".", 1)], [])["a"] == revised
+
+
+@pytest.mark.parametrize(
+    ("skipping_run", "changes", "verdict"),
+    [
+        (0, {}, "passed"),
+        (0, {"definition": "edited"}, "skipped"),
+        (0, {"commit": "later"}, "skipped"),
+        (2, {}, "skipped"),  # a later run may have another image
+    ],
+)
+def test_a_skip_that_retry_repeats_does_not_undo_a_later_runs_pass(skipping_run, changes, verdict):
+    results = [
+        result(".", 1, image="trainer@sha256:1"),
+        result("S", 3, run_id=f"run-{skipping_run}", **changes),
+    ]
+    assert nights.latest(results, [start(skipping_run, "a"), start(1, "a")])["a"].verdict == verdict
 
 
 def test_a_run_of_the_whole_suite_does_away_with_an_old_name():

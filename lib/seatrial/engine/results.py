@@ -118,7 +118,17 @@ class Results:
         fields["placement"] = fingerprint(
             *(each.model_dump_json(exclude={"capacity"}, exclude_defaults=True) for each in places)
         )
+        fields["references"] = self._references(workload.test)
         return self.of_test(workload.test, verdict, headline, **fields)
+
+    def _references(self, test: Test) -> str | None:
+        parts: list[object] = [
+            (each.definition, each.exit_code == 0) for each in self._of(test.compared_with)
+        ]
+        for path in filter(None, (check.golden_file for check in test.metric_checks)):
+            with suppress(OSError):  # its check says so
+                parts.append(storage.read(path))
+        return fingerprint(*parts) if parts else None
 
     @property
     def stopped(self) -> dict[str, Any]:

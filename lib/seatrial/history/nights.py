@@ -154,10 +154,14 @@ def clean_passes(nights: Sequence[Result]) -> int:
 
 
 def is_unchanged(before: Result, after: Result) -> bool:
-    """Say whether two results are known to be of the same definition, image digest and clean commit."""
+    """Say whether two results are known to be of the same definition, image, references and clean commit."""
+    old, new = ((image_digest(each.image), each.references) for each in (before, after))
+    return old == new and _is_written_alike(before, after)
+
+
+def _is_written_alike(before: Result, after: Result) -> bool:
     old, new = (
-        (each.definition, each.inputs, image_digest(each.image), each.target, each.workdir, each.commit)
-        for each in (before, after)
+        (each.definition, each.inputs, each.target, each.workdir, each.commit) for each in (before, after)
     )
     return old == new and before.definition is not None and not (before.dirty or after.dirty)
 
@@ -185,11 +189,27 @@ def latest(results: Iterable[Result], runs: Sequence[RunStart]) -> dict[str, Res
     ended = {(result.run_id, result.id) for result in results}
     events: list[tuple[str, Result | RunStart]] = [(result.id, result) for result in results]
     events += [(id, run) for run in runs for id in run.tests if (run.run_id, id) not in ended]
-    found = dict(sorted(events, key=lambda event: event[1].order))
+    found: dict[str, Result | RunStart] = {}
+    began = {run.run_id: run.order for run in runs}
+    for id, event in sorted(events, key=lambda event: event[1].order):
+        if not _is_skipped_since_passing(found.get(id), event, began):
+            found[id] = event
     if whole := max((run for run in runs if run.is_whole), key=lambda run: run.order, default=None):
         ids = set(whole.tests)
         return {id: each for id, each in found.items() if id in ids or each.order > whole.order}
     return found
+
+
+def _is_skipped_since_passing(
+    before: Result | RunStart | None,
+    after: Result | RunStart,
+    began: Mapping[str, tuple[dt.date, dt.datetime]],
+) -> bool:
+    """Say whether the Retry of a run skipped a test that a later run had passed, which adds nothing."""
+    if not (isinstance(before, Result) and isinstance(after, Result) and after.verdict == "skipped"):
+        return False
+    is_later = began.get(before.run_id, before.order) > began.get(after.run_id, after.order)
+    return before.passed and is_later and _is_written_alike(before, after)
 
 
 def still_red(

@@ -124,6 +124,8 @@ class Result(_Stored):
     reused: dict[str, Reused] = {}  # by the id of the needed test
     workdir: str | None = None  # the digest of the local tree that it ran with
     inputs: str | None = None  # a fingerprint of the definitions of the tests that it needs
+    # A fingerprint of the golden files and the other tests that its checks compared it with.
+    references: str | None = Field(default=None, exclude_if=lambda references: references is None)
     revised_at: dt.datetime | None = None  # when its checks changed, after it had run
     paused: bool = False  # cancelled only because its run was paused
     label: str | None = None  # of its run
