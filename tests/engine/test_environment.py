@@ -7,12 +7,14 @@ from tests.engine.running import run_flow, suite_of
 
 
 def test_secrets_of_others_are_withheld_and_leftovers_are_named(prefect, tmp_path, monkeypatch):
-    for name in ("OWN", "UNSELECTED", "OF_THE_SITE", "PLAIN"):
+    for name in ("OWN", "UNSELECTED", "OF_THE_SITE", "OF_A_TARGET", "PLAIN"):
         monkeypatch.setenv(name, f"value of {name}")
     (site := tmp_path / "site.py").write_text(
-        "from seatrial import Site\nsite = Site(name='withheld', secrets={'OF_THE_SITE': 'never-created'})"
+        "from seatrial import *\n"
+        "targets = {'local': Local(), 'unused': Slurm(folder='/shared', login='localhost', ssh_key='OF_A_TARGET')}\n"
+        "site = Site(name='withheld', secrets={'OF_THE_SITE': 'never-created'}, targets=targets)"
     )
-    show = 'echo "${OWN:-no}, ${UNSELECTED:-no}, ${OF_THE_SITE:-no}, $PLAIN"'
+    show = 'echo "${OWN:-no}, ${UNSELECTED:-no}, ${OF_THE_SITE:-${OF_A_TARGET:-no}}, $PLAIN"'
     suite = suite_of(
         Test(name="declares", run=show, secrets=["OWN"]),
         Test(name="does-not", run=f"{show}; sleep 300 &>/dev/null &"),

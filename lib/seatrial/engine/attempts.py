@@ -89,6 +89,7 @@ async def start_or_resume(run: Run, test: Test) -> Workload:
 
 async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Entry | None) -> Workload:
     test_run = run.test_runs[test.id]
+    of_targets = (name for target in run.site.targets.values() for name in target.secrets)
     workload = Workload(
         test=test,
         target=run.site.targets[test.target],
@@ -101,7 +102,9 @@ async def _record_new_attempt(run: Run, test: Test, image: str | None, last: Ent
         created_at=clock.now(),
         output_root=run.site.output_root,
         image=image,
-        withheld=tuple(sorted({*run.site.secrets, *run.labels.all_secrets, *run.masker.secrets})),
+        withheld=tuple(
+            sorted({*run.site.secrets, *of_targets, *run.labels.all_secrets, *run.masker.secrets})
+        ),
         scheduled=run.flow_run.auto_scheduled,
         trial=run.labels.trial or bool(test_run.extra_of),
         workdir=test_run.workdir or run.labels.workdir,
