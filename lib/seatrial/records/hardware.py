@@ -151,4 +151,5 @@ def _key(site: Site, name: str) -> str:
     target = site.targets[name]
     fields = ("project", "location", "zone", "name", "namespace", "jobset", "instance")
     place = [storage.home()] if target.is_local else [getattr(target, each, None) for each in fields]
+    place += [value for each in ("context", "folder", "login") if (value := getattr(target, each, None))]
     return fingerprint(socket.gethostname(), site.name, name, target.kind, *place)
