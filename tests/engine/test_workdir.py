@@ -103,3 +103,13 @@ def test_a_submodule_that_is_not_fetched_is_named(tree):
     (tree / "kernels").mkdir()
     packed(tree, (warnings := []).append)
     assert [f"submodule {tree}/kernels; fetch it" in warning for warning in warnings] == [True]
+
+
+def test_a_commit_is_packed_whole_from_a_git_hook(tree, monkeypatch):
+    git(tree, "init")
+    git(tree, "add", "--force", ".")
+    git(tree, "-c", "user.name=ci", "-c", "user.email=ci@example.com", "commit", "-m", "First")
+    whole = workdir.pack_commit(tree, "HEAD", tree.parent / "base.tgz").digest
+    git(tree, "rm", "token.key")
+    monkeypatch.setenv("GIT_INDEX_FILE", str(tree / ".git/index"))
+    assert workdir.pack_commit(tree, "HEAD", tree.parent / "base.tgz").digest == whole

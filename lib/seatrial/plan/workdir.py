@@ -78,7 +78,7 @@ def _member(path: Path, root: Path, found: os.stat_result) -> tuple[tarfile.TarI
 def _files(root: Path, warn: Callable[[str], None]) -> Iterator[Path]:
     """Yield the files and links under a folder, also those of submodules, but none of Seatrial's own state."""
     home = storage.home().resolve()
-    for name in set(_git_files(root)):
+    for name in _git_files(root):
         path = root / name
         if path.is_relative_to(home) or path.parent.resolve() != path.parent:  # a link replaced its folder
             continue
@@ -90,22 +90,17 @@ def _files(root: Path, warn: Callable[[str], None]) -> Iterator[Path]:
             warn(f"--workdir leaves out the submodule {path}; fetch it with `git submodule update --init`")
 
 
-def _git_files(root: Path) -> list[str]:
-    def git(*arguments: str) -> subprocess.CompletedProcess[bytes]:
-        env = os.environ | {"LC_ALL": "C"}
-        return subprocess.run(
-            ["git", "--no-optional-locks", *arguments], cwd=root, env=env, capture_output=True
-        )
-
+def _git_files(root: Path) -> set[str]:
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    done = git(*listing)
-    if b"not a git repository" in done.stderr:  # an empty one elsewhere still applies the .gitignore files
-        with tempfile.TemporaryDirectory() as empty:
-            git("init", "--bare", empty)
-            done = git(f"--git-dir={empty}", "--work-tree=.", *listing)
-    if done.returncode:
-        raise BadInput(f"git cannot list {root}: {done.stderr.decode(errors='replace').strip()}")
-    return [os.fsdecode(name) for name in done.stdout.split(b"\0") if name]
+    try:
+        names = git(root, *listing)
+    except BadInput as error:
+        if "not a git repository" not in str(error):
+            raise
+        with tempfile.TemporaryDirectory() as empty:  # an empty one still applies the .gitignore files
+            git(root, "init", "--bare", empty)
+            names = git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
+    return set(filter(None, names.split("\0")))
 
 
 def _too_large(folder: Path, files: dict[Path, os.stat_result]) -> BadInput:
@@ -127,7 +122,7 @@ _OF_A_HOOK = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 
 def commit_of(folder: Path, revision: str) -> str:
     try:
-        return _git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        return git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except BadInput as error:
         raise BadInput(
             f"{folder} has no commit {revision!r} ({error}); check its name, and fetch it"
@@ -137,47 +132,48 @@ def commit_of(folder: Path, revision: str) -> str:
 def commits_between(folder: Path, good: str, bad: str) -> list[str]:
     """Return the good commit, and those that lead from it to the bad one. A merge counts as one."""
     first, last = commit_of(folder, good), commit_of(folder, bad)
-    if first == last or _git(folder, "merge-base", first, last) != first:
+    if first == last or git(folder, "merge-base", first, last) != first:
         raise BadInput(f"the good commit, {good}, must come before the bad one, {bad}")
-    return [first, *_git(folder, "rev-list", "--reverse", "--first-parent", f"{first}..{last}").split()]
+    return [first, *git(folder, "rev-list", "--reverse", "--first-parent", f"{first}..{last}").split()]
 
 
 def commit_subject(folder: Path, commit: str) -> str:
-    return _git(folder, "show", "--no-patch", "--format=%s", commit)
+    return git(folder, "show", "--no-patch", "--format=%s", commit)
 
 
 def pack_commit(folder: Path, commit: str, archive: Path) -> Workdir:
     """Pack the folder as a commit has it."""
     with tempfile.TemporaryDirectory(prefix="seatrial-") as scratch:
         tree, index = Path(scratch, "tree"), str(Path(scratch, "index"))
-        root = Path(_git(folder, "rev-parse", "--show-toplevel"))
-        inside = _git(folder, "rev-parse", "--show-prefix")
-        _git(root, "read-tree", "--no-sparse-checkout", f"{commit}:{inside}", GIT_INDEX_FILE=index)
+        root = Path(git(folder, "rev-parse", "--show-toplevel"))
+        inside = git(folder, "rev-parse", "--show-prefix")
+        git(root, "read-tree", "--no-sparse-checkout", f"{commit}:{inside}", GIT_INDEX_FILE=index)
         if any(
             line.startswith("160000 ")
-            for line in _git(root, "ls-files", "--stage", GIT_INDEX_FILE=index).splitlines()
+            for line in git(root, "ls-files", "--stage", GIT_INDEX_FILE=index).splitlines()
         ):
             raise BadInput(
                 f"{folder} has submodules at {commit[:12]}, which cannot be sent; choose a folder with none"
             )
-        _git(root, "checkout-index", "--all", f"--prefix={tree}/", GIT_INDEX_FILE=index)
+        git(root, "checkout-index", "--all", f"--prefix={tree}/", GIT_INDEX_FILE=index)
         # In a repository of its own, so that a tracked file is sent even if git would ignore it.
-        _git(tree, "init", "--quiet")
-        _git(tree, "add", "--force", ".")
+        git(tree, "init", "--quiet")
+        git(tree, "add", "--force", ".")
         return pack(tree, archive)
 
 
-def _git(folder: Path, *arguments: str, **variables: str) -> str:
+def git(folder: Path, *arguments: str, **variables: str) -> str:
+    """Return what git prints in a folder, or raise `BadInput`."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
             cwd=folder,
-            env=inherited | variables,
+            env=inherited | variables | {"LC_ALL": "C"},
             capture_output=True,
         )
     except OSError as error:
         raise BadInput(f"git cannot read {folder}: {error.strerror}") from None
     if done.returncode:
         raise BadInput(f"git cannot read {folder}: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout.decode(errors="replace").strip()
+    return os.fsdecode(done.stdout).removesuffix("\n")
