@@ -2,8 +2,8 @@
 
 import asyncio
 import datetime as dt
+import multiprocessing
 import os
-import threading
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
@@ -92,24 +92,15 @@ def _learnt_limits(site: Site, plans: "list[Plan]") -> Learnt:
 def _history(site: Site, plans: "list[Plan]") -> list[Result]:
     """Return the recent results of the tests that use chips. A plan does not wait long for them, or need them."""
     ids = {test.id for planned in plans for test in planned.tests if chips_of(test)[1]}
-    answers: list[list[Result] | str] = []
-
-    def read() -> None:
-        since = clock.today() - dt.timedelta(HISTORY_DAYS)
+    since = clock.today() - dt.timedelta(HISTORY_DAYS)
+    with ThreadPool(1) as pool:
+        reading = pool.apply_async(lambda: site.open_history().read(since=since, ids=ids) if ids else [])
         try:
-            answers.append(site.open_history().read(since=since, ids=ids) if ids else [])
-        except (BadInput, InfraError, OSError) as error:
-            answers.append(str(error))
-
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    reader.join(HISTORY_SECONDS)
-    if isinstance(answer := answers[0] if answers else f"no answer in {HISTORY_SECONDS} s", str):
-        output.warn(
-            one_line(f"chip-hours go by timeouts alone, since the history cannot be read: {answer}", 300)
-        )
-        return []
-    return answer
+            return reading.get(HISTORY_SECONDS)
+        except (BadInput, InfraError, OSError, multiprocessing.TimeoutError) as error:
+            why = str(error) or f"no answer in {HISTORY_SECONDS} s"
+    output.warn(one_line(f"chip-hours go by timeouts alone, since the history cannot be read: {why}", 300))
+    return []
 
 
 def make_plans(ref: str | None, site: Site, parameters: dict[str, Any]) -> "list[Plan]":

@@ -242,11 +242,7 @@ class Reuse:
         if image is None or not self._site.targets[test.target].pulls_images:
             return image
         if image not in self._images:
-            google = self._site.google()
-            try:
-                self._images[image] = await registry.pin(image, google)
-            finally:
-                await google.close()
+            self._images[image] = await registry.pin(image, self._site.google())
         return self._images[image]
 
 
