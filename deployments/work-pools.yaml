@@ -12,7 +12,7 @@ tpu: &flow-pod
       env: {type: object, title: Environment, additionalProperties: {type: string}}
   job_configuration:
     namespace: "{{ namespace }}"
-    # Only for trying it without Kubernetes: a process worker finds the flows where it was started.
+    # Only a process worker reads this, and finds the flows where it was started.
     working_dir: .
     env:
       # Pauses double from 2 s, so this rides out half an hour without a server. A 429 uses one up too.

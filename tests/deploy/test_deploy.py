@@ -46,7 +46,7 @@ class Repository:
     def __init__(self, capfd):
         self.capfd, self.site = capfd, f"s{uuid4().hex[:8]}"
         self.pool, self.nightly = f"{self.site}-pool", f"nightly/{self.site}"
-        for name, text in starter.files("team", "file:///unused").items():
+        for name, text in starter.files("team", "file:///unused", "gke").items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)
         Path("flows/example/smoke.py").write_text(SUITE)

@@ -13,7 +13,7 @@ import yaml
 from seatrial import Site
 from seatrial.cli import main
 from seatrial.deploy import starter
-from seatrial.deploy.project import read_project
+from seatrial.deploy.project import pool_type, read_project
 from seatrial.site.block import load_site
 from tests.cli.helpers import finish, start
 from tests.programs import program
@@ -27,7 +27,7 @@ def init(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(starter, "distribution", lambda name: PathDistribution(tmp_path))
 
-    def call(folder, record={"url": "https://example.com/s.git"} | GIT, target=None):
+    def call(folder, record={"url": "https://example.com/s.git"} | GIT, target="gke"):
         if record:
             (tmp_path / "direct_url.json").write_text(json.dumps(record))
         with pytest.raises(SystemExit) as exit:
@@ -78,6 +78,15 @@ def test_a_target_gets_its_site_and_only_the_files_that_it_needs(
     assert bool(re.search(r"(?i)google|gke|gs://|bigquery|\btpu", str(written))) == (target == "gke")
 
 
+def test_the_default_fits_one_machine_and_warns_of_nothing(init, tmp_path, monkeypatch):
+    status, out, err = init(folder := tmp_path / "team", {"url": "file:///code/s"}, target=None)
+    assert (status, err, "docker" in out.lower()) == (0, "", False)
+    monkeypatch.chdir(folder)
+    project = read_project(asyncio.run(load_site("blocks/prod.py")))
+    assert (list(project.site.targets), project.warnings) == (["local"], [])
+    assert {name: pool_type(template) for name, template in project.pools.items()} == {"local": "process"}
+
+
 def test_an_unknown_target_is_refused(init, tmp_path):
     status, _, err = init(tmp_path / "team", target="eks")
     assert status == 2 and "kubernetes" in err and not (tmp_path / "team").exists()
@@ -100,7 +109,7 @@ def test_the_workflow_passes_actionlint_and_names_no_secret(init, tmp_path):
 
 
 def test_a_second_push_does_not_kill_a_run_that_holds_hardware():
-    workflow = starter.files("team", "file:///unused")[starter.WORKFLOW_PATH]
+    workflow = starter.files("team", "file:///unused", "local")[starter.WORKFLOW_PATH]
     assert yaml.safe_load(workflow)["concurrency"]["cancel-in-progress"] is False
 
 

@@ -2,7 +2,7 @@
 
 A `python` block is the file that its first line names, and a `diff` block edits one. In a `console` block, each
 command must print the lines below it, in order, where `…` stands for any text. A command that "keeps running"
-gets a new terminal, which has the first one's folder and none of its variables.
+gets a new terminal, which has the first one's folder and none of its variables. No terminal may show a warning.
 """
 
 import os
@@ -27,6 +27,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 def shows(output, lines):
     patterns = (re.escape(line).replace("…", ".*") + " *$" for line in lines)
     return re.search(r"(?m)^" + r"(?s:.*?)^".join(patterns), output)
+
+
+def warnings_in(output):
+    return re.findall(r"(?im)^.*warn.*", output)
 
 
 def answers(url):
@@ -77,6 +81,7 @@ class Reader:
         )
         print(f"$ {command}\n{ended.stdout}")
         assert shows(ended.stdout, lines), command
+        assert not warnings_in(ended.stdout), command
         assert ended.returncode == any(line.startswith("failed ") for line in lines), command
 
     def start(self, command, lines):
@@ -108,6 +113,8 @@ def test_the_tutorial_runs(source, tmp_path):
         assert installing == "sh"
         for language, text in steps:
             actions[language](text)
+        for name in ("server.log", "worker.log"):
+            assert not warnings_in((tmp_path / name).read_text()), name
 
         # The deployed run went to the history that the reader's commands read, and the night's run is due.
         reader.run("seatrial history -k imports", ["… imports  passed …"] * 3)

@@ -111,7 +111,9 @@ def _summary(changes: "list[Change]", dry_run: bool) -> str:
     return f"{counts['create']} created, {counts['update']} updated."
 
 
-def init(folder: Path = Path(), /, *, target: Literal["gke", "kubernetes", "slurm"] | None = None) -> None:
+def init(
+    folder: Path = Path(), /, *, target: Literal["local", "gke", "kubernetes", "slurm"] = "local"
+) -> None:
     """Start a repository of suites, with a site and all that deploying needs. No file is overwritten.
 
     Parameters
@@ -119,7 +121,7 @@ def init(folder: Path = Path(), /, *, target: Literal["gke", "kubernetes", "slur
     folder
         Default: the current one.
     target
-        Where the site's tests run. Default: only on this machine.
+        Where the site's tests run. With `local`, all runs on this machine.
     """
     os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy import starter
@@ -134,7 +136,8 @@ def init(folder: Path = Path(), /, *, target: Literal["gke", "kubernetes", "slur
             output.warn(f"prefect.yaml is not written: {error}")
     except OSError as error:
         raise BadInput(f"cannot write {error.filename}: {error.strerror}; choose another folder") from None
-    warn_of_source(source, has_image=target != "slurm")
+    if target != "local":
+        warn_of_source(source, has_image=target in starter.IN_PODS)
     print("In that folder, try: seatrial run smoke")
 
 
@@ -198,7 +201,7 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
         if not result.suites:
             reasons = [f"{entry['file']}: {entry['reason']}" for entry in result.left_out]
             raise BadInput(f"{checkout} has no test that can be imported, so nothing is written", *reasons)
-        files = starter.files(site, source)
+        files = starter.files(site, source, "gke")
         del files["flows/example/smoke.py"], files[starter.WORKFLOW_PATH]
         files["pyproject.toml"] += repository.RUFF
         files["README.md"] = files["README.md"].replace("smoke", result.suites[0].name)

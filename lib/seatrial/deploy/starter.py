@@ -12,6 +12,7 @@ from seatrial.deploy.project import AUTOMATIONS, JOB_VARIABLES, PLACEHOLDER, POO
 from seatrial.site.model import EMBEDDED
 from seatrial.spec.errors import BadInput
 
+IN_PODS = ("gke", "kubernetes")  # the flows of other targets are processes, with no image and no cluster
 LOCK = "requirements.lock"
 WORKFLOW_PATH = ".github/workflows/seatrial.yml"
 # Each is the file of that path. It gets Seatrial's own file of the same path, if there is one, as `shipped`.
@@ -24,7 +25,7 @@ def site_name(folder: Path) -> str:
     return name if name not in ("", EMBEDDED) else "team"
 
 
-def files(name: str, source: str, kind: str | None = None) -> dict[str, str]:
+def files(name: str, source: str, kind: str) -> dict[str, str]:
     """Return the text of each file for a kind of target, but prefect.yaml, which is generated from them."""
     requirement = json.dumps(f"seatrial{'[s3]' * (kind == 'kubernetes')} @ {source}", ensure_ascii=False)
     jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
@@ -33,7 +34,7 @@ def files(name: str, source: str, kind: str | None = None) -> dict[str, str]:
         path = str(template.relative_to(TEMPLATES).with_suffix(""))
         values = {"name": name, "requirement": requirement, "kind": kind, "shipped": found.get(path)}
         found[path] = jinja.from_string(template.read_text("utf-8")).render(values)
-    if kind == "slurm":  # its flows are processes, with no image and no cluster
+    if kind not in IN_PODS:
         for_pods = {path for path in found if path.startswith(("deployments/", ".dockerignore"))}
         return {path: found[path] for path in found if path not in for_pods - {str(POOLS), str(AUTOMATIONS)}}
     return found
