@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 from uuid import uuid4
 
 import httpx
@@ -25,6 +25,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from seatrial import BadInput, Site, SqliteHistory
 from seatrial.cli import main
 from seatrial.deploy import doctor, project, starter
+from seatrial.deploy.apply import SiteBlock
 from seatrial.engine.capacity import lock_name
 from seatrial.site.block import load_site
 
@@ -173,6 +174,26 @@ def test_edits_outlive_changes_beside_them_until_overwritten(repo, prefect):
     assert "hunter2" not in out + overwritten
     assert schedules(prefect, repo.nightly) == [("0 5 1 1 *", "UTC", True)]
     assert [change["action"] for change in repo.deploy().values()] == ["obsolete"]  # the limit
+
+
+def test_a_field_that_has_vanished_is_no_edit():
+    saved = Mock(data={"name": "any", "retries": 5}, block_schema=Mock(fields=Site.model_json_schema()))
+    block = SiteBlock(Mock(read_block_document_by_name=lambda *_: saved), "any")
+    assert [name for name in block.read() if block.is_editable(name)] == ["name", "retries"]
+
+
+@pytest.mark.slow
+def test_fields_that_have_vanished_are_refused_and_then_restored(repo, prefect):
+    repo.edit("blocks/prod.py", "targets=", "output='/out', former_names=['old'], targets=")
+    repo.deploy()
+    saved = prefect.read_block_document_by_name(repo.site, "seatrial-site")
+    left = {"name": repo.site, "retries": 5}
+    prefect.update_block_document(saved.id, BlockDocumentUpdate(data=left, merge_existing_data=False))
+    with pytest.raises(BadInput, match=r"has lost its .*targets.*seatrial deploy"):
+        asyncio.run(load_site(repo.site))
+    [change] = repo.deploy().values()  # and the target's limit is not obsolete
+    assert change["kept"] == ["retries"]
+    assert prefect.read_block_document(saved.id).data == saved.data | left
 
 
 def test_a_schedule_that_a_person_added_or_deleted_stays_so(repo, prefect):

@@ -99,7 +99,7 @@ def test_chains_and_what_prefect_shows(prefect):
     )
     assert nodes[str(runs["ordered"].id)]["parents"] == [{"id": str(runs["broken"].id)}]
     tables = [a for a in prefect.read_artifacts() if a.flow_run_id == night.id]
-    assert len(json.loads(tables[0].data)) == 6
+    assert tables[0].data.count("- **") == 6
 
     (ending,) = wait_for(
         lambda: [m for m in logged(prefect, night.id) if "\n1000" in m], "the end of the log"

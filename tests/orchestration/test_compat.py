@@ -94,3 +94,8 @@ def test_is_rescheduled_on_sigterm_reads_what_the_kubernetes_worker_sets(monkeyp
 def test_the_embedded_servers_app_and_database(prefect):
     """The fixture's server is made by `create_server_app`, on a database from `migrate_server_database`."""
     assert prefect.api_healthcheck() is None and isinstance(prefect.read_flows(), list)
+
+
+def test_schema_checksum_is_the_one_that_the_server_stores(prefect):
+    saved = prefect.read_block_document(Secret(value="any").save("checksum", overwrite=True))
+    assert saved.block_schema.checksum == compat.schema_checksum(Secret)

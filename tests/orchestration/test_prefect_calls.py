@@ -1,15 +1,25 @@
 """What a run asks of Prefect, and what it does when Prefect does not answer."""
 
 import asyncio
+import logging
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 from anyio.from_thread import start_blocking_portal
+from markdown_it import MarkdownIt
+from prefect import flow
+from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import temporary_settings
+from prefect.states import Failed, Running
 
 from seatrial import Test
+from seatrial.orchestration import compat
+from seatrial.orchestration.artifacts import replace_artifact
+from seatrial.orchestration.subflows import REFRESH_SECONDS, Subflows
+from seatrial.spec.names import split_globs
 from tests.backends.contract import Gate, until
 from tests.engine.running import night_of, processes_of, run_tests, subflows, suite_of
 from tests.standins.cloud_limits import CloudLimits
@@ -94,4 +104,66 @@ async def test_a_stopped_run_has_a_summary(prefect):
 
 def test_the_help_for_only_says_what_to_type():
     only = suite_of(Test(name="a", run="true")).parameters.properties["only"]
-    assert "*int8*" in only["description"] and only["default"] is None
+    assert "*int8*, *grain*" in MarkdownIt().render(only["description"]) and only["default"] is None
+
+
+@pytest.mark.parametrize(
+    ("typed", "globs"),
+    [
+        ("a, b", ["a", "b"]),
+        ("a\n", ["a"]),
+        (" a*\r\nb,\n", ["a*", "b"]),
+        (["a,b", "c d"], ["a", "b", "c d"]),
+        ("x, y", ["x, y"]),
+        ("[a,b]", ["[a,b]"]),
+        (",", [","]),
+        (" \n", []),
+        (None, []),
+    ],
+)
+def test_only_is_read_as_people_type_it(typed, globs):
+    assert split_globs(typed, ["a", "b", "c d", "x, y"]) == globs
+
+
+async def test_a_later_try_replaces_the_results_of_its_own_run_alone(prefect):
+    @flow
+    async def publish(*texts: str):
+        for text in texts:
+            await replace_artifact(FlowRunContext.get().flow_run, key, "", text)
+
+    key = f"tries-{uuid4().hex}"
+    await publish("another night")
+    await publish("first", "second")
+    assert {each.data for each in prefect.read_artifacts() if each.key == key} == {"another night", "second"}
+
+
+def test_a_stopped_run_does_not_end_its_log_in_state_running(monkeypatch):
+    logger = logging.getLogger("prefect.flow_runs")
+    monkeypatch.setattr(logger, "filters", [])
+    compat.drop_stale_ending()
+    records = [logging.makeLogRecord({"msg": f"Finished in state {each}"}) for each in (Running(), Failed())]
+    assert [bool(logger.filter(record)) for record in records] == [False, True]
+
+
+async def test_queued_messages_are_corrected_with_few_calls(monkeypatch):
+    now, sent, ended, runs = [0.0], [], asyncio.Event(), Subflows()
+
+    async def show(id, _, reason):
+        sent.append((id, reason))
+        return True
+
+    async def wait(id):
+        async with runs.showing_waits(SimpleNamespace(id=id, created=None), lambda: f"at {now[0]:.0f}"):
+            await ended.wait()
+
+    monkeypatch.setattr("seatrial.orchestration.subflows._show_wait", show)
+    monkeypatch.setattr("seatrial.orchestration.subflows.QUEUED_CHECK_SECONDS", 0)
+    monkeypatch.setattr("seatrial.orchestration.subflows.clock", SimpleNamespace(monotonic=lambda: now[0]))
+    waiting = asyncio.gather(*map(wait, range(10)))
+    for now[0] in range(0, 600, 2):
+        for _ in range(4):
+            await asyncio.sleep(0)
+    ended.set()
+    await waiting
+    assert {id for id, reason in sent if reason != "at 0"} == set(range(10))
+    assert len(sent) <= 10 + 600 / REFRESH_SECONDS

@@ -9,7 +9,7 @@ from seatrial import Site
 from seatrial.records import quarantine
 from seatrial.report.build import write_page
 from seatrial.report.documents import junit_xml
-from seatrial.report.markdown import results_table
+from seatrial.report.markdown import results_artifact
 from seatrial.report.page.hours import Hours
 from seatrial.report.page.rows import mark_absent, rows_of
 from tests.deployed.test_retry import browser_page
@@ -131,10 +131,8 @@ def test_in_a_browser_filters_work_and_markup_stays_text(home, tmp_path):
 def test_markup_stays_text_in_prefect_and_junit(tmp_path):
     (log := tmp_path / "host-0.log").write_text(MARKUP)
     results = nights(MARKUP, "F", headline=MARKUP, excerpt=MARKUP, output=MARKUP, log=str(log))
-    [row] = results_table(results)
-    for column in ("test", "headline", "output"):
-        [token] = MarkdownIt().parseInline(row[column])[0].children
-        assert (token.type, token.content) == ("code_inline", MARKUP)
+    [inline] = [token for token in MarkdownIt().parse(results_artifact(results)[1]) if token.children]
+    assert [token.content for token in inline.children if token.type == "code_inline"] == [MARKUP] * 2
     case = ElementTree.fromstring(junit_xml(results)).find(".//testcase")
     assert (case.get("name"), case[0].get("message"), len(case[0])) == (MARKUP, MARKUP, 0)
     assert MARKUP in case[0].text

@@ -394,7 +394,7 @@ def installed(folder):
         (compat, "link_to_subflow", lambda _: None),
         (compat, "ui_url", lambda _: None),
         (compat, "is_rescheduled_on_sigterm", lambda: current.get().deployed),
-        (suites, "acreate_table_artifact", nothing),
+        (suites, "replace_artifact", nothing),
         (suites, "temporary_settings", nullcontext),
         (suites.Suite, "__call__", run_suite),
     ]

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import traceback
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from prefect.blocks.system import Secret
@@ -8,7 +10,7 @@ from prefect.client.schemas.actions import BlockDocumentUpdate
 from prefect_gcp import GcpCredentials
 
 from seatrial import BadInput, GkeCluster, GpuVms, Local, Site, TpuVms
-from seatrial.site.block import load_site
+from seatrial.site.block import load_site, lost_fields
 from seatrial.spec.errors import InfraError
 from seatrial.spec.target import Target
 from tests.standins.google_auth import TokenServer
@@ -29,6 +31,32 @@ def test_a_bad_edit_in_the_ui_is_refused_on_load(prefect):
         asyncio.run(load_site("edited"))
     with pytest.raises(BadInput, match="no site block 'editde'; did you mean 'edited'"):
         asyncio.run(load_site("editde"))
+
+
+def test_every_field_has_help():
+    assert all(field.get("description") for field in Site.model_json_schema()["properties"].values())
+
+
+@pytest.mark.parametrize("field", ["image_timeout", "janitor_grace", "output_retention"])
+def test_a_duration_is_taken_with_units_and_the_advised_fix_works(field):
+    for text in ("36h", " 1D 12H\n", "1.5d", "2160m", "P1DT12H"):
+        assert getattr(Site(name="any", **{field: text}), field) == timedelta(hours=36)
+    with pytest.raises(ValueError, match="no unit; add one, as in 2160m"):
+        Site(name="any", **{field: "2160"})
+
+
+def test_any_field_is_lost_if_absent_unless_the_form_leaves_it_out_when_empty():
+    schema = SimpleNamespace(fields=Site.model_json_schema())
+    whole = Site(name="any", accelerators=[{"name": "own", "chips": 1}]).model_dump(mode="json")
+
+    def lost(data):
+        return lost_fields(SimpleNamespace(data=data, block_schema=schema))
+
+    for name in Site.model_fields:
+        may_be_empty = whole[name] is None or isinstance(whole[name], list)
+        assert lost({key: whole[key] for key in whole if key != name}) == [name] * (not may_be_empty)
+    del whole["accelerators"][0]["node_selector"]
+    assert lost(whole) == ["accelerators.0.node_selector"]
 
 
 def test_secrets_come_from_blocks_or_the_environment(prefect, monkeypatch):

@@ -21,7 +21,7 @@ REFUSED = [
     ({"run": " \n"}, "run: is empty"),
     ({"run": "a\0"}, "NUL"),
     ({"run": "é" * 50_001}, "over 100,000 bytes"),
-    ({"timeout": 60}, "timeout: 60 has no unit; write timedelta(minutes=60)"),
+    ({"timeout": 60}, "timeout: 60 has no unit; add one, as in 60m, or in Python timedelta(minutes=60)"),
     ({"queue_timeout": 1.5}, "has no unit"),
     ({"stall_timeout": "60"}, "has no unit"),
     ({"timeout": timedelta(0)}, "timeout: Input should be greater than 0"),

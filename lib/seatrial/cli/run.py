@@ -25,7 +25,7 @@ from seatrial.report.documents import junit_xml, run_document
 from seatrial.report.markdown import summary_page
 from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.names import pick, repository
+from seatrial.spec.names import pick, repository, split_globs
 from seatrial.spec.result import Progress, Result
 from seatrial.spec.text import printable
 from seatrial.storage import home
@@ -219,7 +219,7 @@ def _refuse_what_fits_no_suite(plans: "list[Plan]", parameters: dict[str, Any]) 
     ids = {id for plan in plans for id in plan.labels.all_ids}
     tests = [t for plan in plans for t in plan.tests]
     how, image = plans[0].options, parameters.get("image", "").rpartition("=")[2]
-    if unmatched := [glob for glob in parameters.get("only", ()) if not pick(glob, ids)]:
+    if unmatched := [glob for glob in split_globs(parameters.get("only"), ids) if not pick(glob, ids)]:
         raise BadInput(f"no test's id matches {unmatched[0]!r}; see `seatrial plan`")
     if not (tests or how.failed):
         raise BadInput("no suite has a test that is selected; see `seatrial plan`")

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -30,8 +30,9 @@ from seatrial.deploy.project import SCHEDULE_SLUG, DeployedFlow, Json, Project, 
 from seatrial.engine.capacity import lock_name
 from seatrial.flows.revive import revive
 from seatrial.flows.suite import Suite
+from seatrial.orchestration import compat
 from seatrial.site import model
-from seatrial.site.block import Site
+from seatrial.site.block import Site, lost_fields
 from seatrial.site.python_files import invalid_fields
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.text import one_line, shortened
@@ -40,9 +41,12 @@ from seatrial.spec.text import one_line, shortened
 @dataclass
 class ServerObject(ABC):
     kind: ClassVar[str]
-    from_code: ClassVar[tuple[str, ...]] = ()  # fields that nobody edits, so they are always written
     client: SyncPrefectClient
     name: str
+
+    def is_editable(self, field: str) -> bool:
+        """Say whether a difference in a field, as last read, may be an edit. Any other is always written."""
+        return True
 
     def read(self) -> Json | None:
         with suppress(ObjectNotFound):
@@ -60,15 +64,20 @@ class SiteBlock(ServerObject):
     """The site's block. Each target is one field, so an edit of one holds up no change to another."""
 
     kind = "site"
+    _intact: Collection[str] = ()
+
+    def is_editable(self, field: str) -> bool:
+        return field.partition(".")[0] in self._intact  # one that has vanished is restored
 
     @staticmethod
     def fields(site: model.Site) -> Json:
         fields = site.model_dump(mode="json")
         targets = {f"targets.{name}": target for name, target in fields["targets"].items()}
-        return {name: fields[name] for name in Site.model_fields if name != "targets"} | targets
+        form = {"form": compat.schema_checksum(Site)}  # a block keeps its old form until it is saved again
+        return {name: fields[name] for name in Site.model_fields if name != "targets"} | targets | form
 
     def site(self, fields: Json) -> Site:
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None and name != "form"}
         targets = {
             name.partition(".")[2]: given.pop(name) for name in list(given) if name.startswith("targets.")
         }
@@ -81,11 +90,16 @@ class SiteBlock(ServerObject):
             ) from None
 
     def _read(self) -> Json:
-        data = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug()).data
+        saved = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug())
+        lost = {path.partition(".")[0] for path in lost_fields(saved)}
+        self._intact = saved.data.keys() - lost
+        form = {
+            "form": None if lost or not saved.block_schema else saved.block_schema.checksum
+        }  # so it is saved
         try:
-            return self.fields(Site.model_validate(data))
+            return self.fields(Site.model_validate(saved.data)) | form
         except ValidationError:
-            return data
+            return saved.data | form
 
     def write(self, fields: Json, live: Json | None) -> None:
         site = self.site(fields)
@@ -145,7 +159,9 @@ class Deployment(ServerObject):
     """A deployment. Only the schedule with our slug is managed."""
 
     kind = "deployment"
-    from_code = ("entrypoint", "parameter_openapi_schema")
+
+    def is_editable(self, field: str) -> bool:
+        return field not in ("entrypoint", "parameter_openapi_schema")
 
     @staticmethod
     def fields(entry: DeployedFlow, job_variables: Json, active: bool) -> Json:
@@ -290,7 +306,7 @@ def merge(wanted: Json, live: Json, written: dict[str, str], overwrite: bool) ->
             # What someone typed into the UI, or in place of a block's name, may be a secret, so it is never shown.
             result.changed.extend(
                 f"{path}: changed"
-                if name == "secrets" or path.endswith("credentials")
+                if name in ("secrets", "form") or path.endswith("credentials")
                 else f"{path}: {'(edited)' if edited else _brief(before)} → {_brief(after)}"
                 for path, before, after in differences
             )
@@ -425,7 +441,8 @@ class _Deploy:
     def _sync(self, target: ServerObject, wanted: Json) -> Merge:
         live = target.read()
         written = self._ledger.written.get(_key(target), {})
-        written = written | {name: digest(live[name]) for name in target.from_code if live}
+        if live:
+            written = written | {n: digest(live.get(n)) for n in wanted | live if not target.is_editable(n)}
         merged = merge(wanted, live or {}, written, self._overwrite or live is None)
         if merged.changed and not self._dry_run:
             target.write(merged.fields, live)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from cronsim import CronSim
 from prefect import Flow, State, get_run_logger
-from prefect.artifacts import acreate_table_artifact
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import Pause
 from prefect.settings import temporary_settings
@@ -27,6 +26,7 @@ from seatrial.flows.test import run_test
 from seatrial.history.nights import SuiteStart, is_red
 from seatrial.judge import incidents
 from seatrial.orchestration import compat
+from seatrial.orchestration.artifacts import replace_artifact
 from seatrial.orchestration.restarts import stable_id
 from seatrial.orchestration.schedules import cancel_if_overdue, date_of, next_due
 from seatrial.orchestration.signals import sigterm_cancels_this_task, uninterrupted
@@ -34,7 +34,7 @@ from seatrial.plan.build import Plan, labels_of, options_of, prepare
 from seatrial.plan.definition import Definition, RunOptions
 from seatrial.records import starts
 from seatrial.records.run_record import RunRecord
-from seatrial.report.markdown import results_table, summary, worst_first
+from seatrial.report.markdown import results_artifact, summary, worst_first
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import slug
@@ -122,6 +122,7 @@ async def _run_suite(definition: Definition, parameters: dict[str, Any]) -> Stat
         logger.error("No test was started:\n%s", error)
         return Failed(message=one_line(str(error), 1000))
     except BaseException:
+        compat.drop_stale_ending()
         if run:
             await uninterrupted(_publish_as_stopped(run))
         raise
@@ -147,8 +148,8 @@ async def _prepare(
 
 
 async def _publish(run: Run, results: list[Result]) -> None:
-    table = acreate_table_artifact(results_table(results), slug(run.labels.suite, 100), summary(results))
-    await run.warnings.warn_on_error(run.labels.suite, "publish the table of results", table)
+    page = replace_artifact(run.flow_run, slug(run.labels.suite, 100), *results_artifact(results))
+    await run.warnings.warn_on_error(run.labels.suite, "publish the results", page)
 
 
 async def _publish_as_stopped(run: Run) -> None:

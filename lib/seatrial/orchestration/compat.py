@@ -3,6 +3,7 @@
 One more is in site/model.py, which cannot import from here: it passes `_sync=True` to `Block.load`.
 """
 
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from datetime import datetime
@@ -10,6 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from prefect import Flow, State
+from prefect.blocks.core import Block
 from prefect.client.schemas.objects import FlowRun, TaskRun
 from prefect.client.schemas.schedules import SCHEDULE_TYPES
 from prefect.context import FlowRunContext
@@ -72,6 +74,20 @@ def job_manifest(template: dict[str, Any], variables: dict[str, Any]) -> dict[st
     """Return the Job that a worker makes of a work pool's template."""
     manifest: dict[str, Any] = apply_values(template["job_configuration"]["job_manifest"], variables)
     return manifest
+
+
+def schema_checksum(block: type[Block]) -> str:
+    checksum: str = block._calculate_schema_checksum()
+    return checksum
+
+
+def drop_stale_ending() -> None:
+    """Keep Prefect from logging "Finished in state Running()" as an error. The worker sets a stopped run's state."""
+    logging.getLogger("prefect.flow_runs").addFilter(_is_not_stale)
+
+
+def _is_not_stale(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Finished in state Running(")
 
 
 def ui_url(flow_run: FlowRun) -> str | None:

@@ -18,6 +18,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import Abort
 from prefect.states import Cancelled, Completed, Crashed, Failed, Running, Scheduled
 
+from seatrial import clock
 from seatrial.orchestration import compat, signals
 from seatrial.spec.errors import InfraError
 from seatrial.spec.result import Result
@@ -27,6 +28,7 @@ FLOW_NAME = "seatrial-test"
 # More subflows starting, or ending, at once only make the server refuse them and its client quadratic.
 SUBFLOWS_AT_ONCE = 4
 QUEUED_CHECK_SECONDS = 2.0
+REFRESH_SECONDS = 15.0  # on average, between two calls of one run that only correct a Queued message
 UNFINISHED = (StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
 CUT_SHORT = (StateType.CANCELLED, StateType.CRASHED)
 
@@ -36,6 +38,7 @@ class Subflows:
 
     def __init__(self) -> None:
         self._links: dict[str, object] = {}  # by the name of each subflow that has ended
+        self._outdated: set[UUID] = set()  # the subflows whose Queued message no longer holds
         self._limits: dict[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(SUBFLOWS_AT_ONCE)
         )
@@ -79,13 +82,17 @@ class Subflows:
         ended, sending = asyncio.Event(), self._limits[asyncio.get_running_loop(), "waiting"]
 
         async def show() -> None:
-            shown = False
+            shown, shown_at = None, 0.0
             while not ended.is_set():
-                if bool(reason()) != shown:
+                why = reason()
+                is_outdated = bool(why and shown and why != shown)
+                (self._outdated.add if is_outdated else self._outdated.discard)(subflow.id)
+                is_due = clock.monotonic() - shown_at >= REFRESH_SECONDS * len(self._outdated)
+                if bool(why) != bool(shown) or (is_outdated and is_due):
                     async with sending:
                         why = reason()
                         if not ended.is_set() and await _show_wait(subflow.id, subflow.created, why):
-                            shown = bool(why)
+                            shown, shown_at = why, clock.monotonic()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(QUEUED_CHECK_SECONDS):
                         await ended.wait()
@@ -97,6 +104,7 @@ class Subflows:
             await asyncio.wait([showing], timeout=10)  # or a state in flight could replace the final one
         finally:
             showing.cancel()
+            self._outdated.discard(subflow.id)
 
 
 async def _show_wait(subflow_id: UUID, created: datetime | None, reason: str | None) -> bool:

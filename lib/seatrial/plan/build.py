@@ -20,7 +20,7 @@ from seatrial.records.run_record import Header
 from seatrial.records.starts import NIGHT, PATCH, TRIAL
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
-from seatrial.spec.names import fingerprint, pick, repository
+from seatrial.spec.names import fingerprint, pick, repository, split_globs
 from seatrial.spec.result import Result, Reused
 from seatrial.spec.target import settle_ids
 from seatrial.spec.test import Test
@@ -317,9 +317,8 @@ def _draft(
         "all_needed": frozenset(id for test in tests for id in test.needs),
         "inputs": {} if problems else _inputs(tests),
     }
-    globs = [values["only"]] if isinstance(values["only"], str) else values["only"] or []
-    globs = [] if failures and is_settled else list(filter(None, globs))
     known = all_ids | {*failures.red, *failures.blocked} if failures else all_ids
+    globs = [] if failures and is_settled else split_globs(values["only"], known)
     unmatched: list[str] = [] if options.is_one_of_many else problems
     picked = _picked(known, globs, unmatched) if tests and globs else set(known)
     if options.where and tests and not (picked := picked & _where(tests, definition.owner, options.where)):

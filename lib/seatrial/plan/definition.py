@@ -3,7 +3,6 @@
 import datetime as dt
 import inspect
 import json
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -16,7 +15,7 @@ from pydantic import Field, PydanticSchemaGenerationError, TypeAdapter, Validati
 from pydantic_core import to_jsonable_python
 
 from seatrial.site.python_files import problems_in_file
-from seatrial.spec.base import gathering_problems
+from seatrial.spec.base import gathering_problems, parse_duration
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.names import fingerprint
 from seatrial.spec.test import Test
@@ -24,7 +23,6 @@ from seatrial.spec.workload import Workdir
 
 MAX_PAIRS = 8
 MAX_KEEP = dt.timedelta(hours=8)
-_DURATION = re.compile(r"(?:(\d{1,6}(?:\.\d+)?)h)?(?:(\d{1,6}(?:\.\d+)?)m)?(?:(\d{1,6})s)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,8 @@ class RunOptions:
 
 
 def parse_keep(text: str) -> dt.timedelta:
-    if not (match := _DURATION.fullmatch("".join(text.lower().split()))) or not match[0]:
+    if (span := parse_duration(text)) is None:
         raise BadInput(f"keep {text!r} is not a length of time; write it with units, as in 30m, 2h or 1h30m")
-    hours, minutes, seconds = (float(number or 0) for number in match.groups())
-    span = dt.timedelta(hours=hours, minutes=minutes, seconds=seconds)
     if not dt.timedelta(0) < span <= MAX_KEEP:
         raise BadInput(f"keep {text!r} is out of range; hardware is kept for more than 0 and at most 8 hours")
     return span
@@ -64,9 +60,10 @@ def _parameter(name: str, kind: Any, description: str, default: Any = None) -> i
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-_ONLY = 'Run only these tests: an id or a glob, such as *int8*, or a list, such as ["*bf16*", "*grain*"]'
+# A help is Markdown, which would take a bare asterisk for emphasis.
+_ONLY = "Run only these tests: ids or globs, such as `*int8*, *grain*`. `seatrial plan` lists the ids."
 BUILT_IN = {
-    "only": _parameter("only", list[str] | str | None, f"{_ONLY}. `seatrial plan` lists the ids."),
+    "only": _parameter("only", list[str] | str | None, _ONLY),
     "date": _parameter(
         "date", dt.date | None, "The night to run as, which fills in {date}. Default: today in UTC."
     ),

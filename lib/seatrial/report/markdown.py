@@ -1,4 +1,4 @@
-"""Results for a pull request, and for Prefect's UI, which may show a table's cells as they are or as Markdown."""
+"""Results as Markdown, for a pull request and for Prefect's UI."""
 
 import re
 from collections import Counter
@@ -27,30 +27,28 @@ def summary(results: Sequence[Result]) -> str:
     return ", ".join(f"{counts[word]} {word}" for word in words if counts[word]) or "no tests"
 
 
-def results_table(results: Sequence[Result]) -> list[dict[str, str]]:
-    """Return a table's rows, the worst result first. Past MAX_ROWS, one last row counts the rest."""
-    ordered = worst_first(results)
-    rows = [
-        {
-            "test": literal(result.id),
-            "verdict": text.verdict(result),
-            "cause": result.cause or "",
-            "headline": literal(result.headline),
-            "time": text.duration(result.duration),
-            "output": literal(result.output or ""),
-        }
-        for result in ordered[:MAX_ROWS]
-    ]
+def results_artifact(results: Sequence[Result]) -> tuple[str, str]:
+    """Return the description and the text of a run's results in Prefect's UI, where a table's cells would not wrap."""
+    ordered, lines = worst_first(results), []
+    for result in ordered[:MAX_ROWS]:
+        lines.append(f"- **{text.verdict(result)}** {literal(result.id)}: {literal(result.headline)}\n")
+        if result.kept_until:
+            or_until = f", or until {_code(result.release)}" if result.release else ""
+            lines.append(f"  - Its hardware is kept until {result.kept_until:%Y-%m-%d %H:%M} UTC{or_until}\n")
     if rest := ordered[MAX_ROWS:]:
-        more = {"test": f"{len(rest)} more", "headline": f"{summary(rest)}: see seatrial history"}
-        rows.append(dict.fromkeys(rows[0], "") | more)
-    return rows
+        lines.append(f"\nAnd {summary(rest)}: see `seatrial history`.\n")
+    kept = sum(bool(result.kept_until) for result in results)
+    return summary(results) + f"; hardware is kept for {text.count(kept, 'test')}" * bool(kept), "".join(
+        lines
+    )
 
 
 def literal(value: str) -> str:
     """Put text that could be markup in a code span, where Markdown makes no link, image or HTML of it."""
-    if not _MARKUP.search(line := one_line(value)):
-        return line
+    return _code(line) if _MARKUP.search(line := one_line(value)) else line
+
+
+def _code(line: str) -> str:
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
 

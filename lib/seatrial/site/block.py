@@ -1,11 +1,15 @@
 """The site as a Prefect block, and how a run or a command finds the one that it means."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 from prefect import get_client
 from prefect.blocks.core import Block
+from prefect.client.schemas.objects import BlockDocument
+from prefect.exceptions import ObjectNotFound
 from pydantic import ConfigDict, ValidationError
 
 from seatrial.site import model
@@ -16,10 +20,35 @@ from seatrial.storage import gcs
 
 
 class Site(model.Site, Block):
-    __doc__ = model.Site.__doc__  # Prefect's form takes the help for each field from it
+    __doc__ = model.Site.__doc__
     _block_type_name = "Seatrial Site"
     _block_type_slug = "seatrial-site"
     model_config = ConfigDict(**Block.model_config | model.Site.model_config)
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return the schema of Prefect's form. It has no default but None, or the older form would omit it."""
+        schema = super().model_json_schema(*args, **kwargs)
+        for field in schema["properties"].values():
+            if field.get("default") is not None:
+                del field["default"]
+        return schema
+
+
+def lost_fields(saved: BlockDocument) -> list[str]:
+    """Return what a saved site lacks, by its own schema. The form saves no field whose JSON has a mistake."""
+    whole = saved.block_schema.fields if saved.block_schema else {}
+
+    def lost(data: Any, schema: dict[str, Any]) -> Iterator[str]:
+        for name, field in schema.get("properties", {}).items() if isinstance(data, dict) else ():
+            if field.get("type") == "array":  # the form leaves out an empty list, as it does a default
+                item = whole["definitions"].get(field["items"].get("$ref", "").rpartition("/")[2], {})
+                for index, each in enumerate(data[name] if isinstance(data.get(name), list) else ()):
+                    yield from (f"{name}.{index}.{inner}" for inner in lost(each, item))
+            elif name not in data and "default" not in field:
+                yield name
+
+    return list(lost(saved.data, whole))
 
 
 async def load_site(ref: str | None) -> Site:
@@ -39,16 +68,20 @@ async def _find(chosen: str | None) -> Site:
         site._file = chosen
         return site
     try:
-        return await Site.aload(chosen)
-    except RuntimeError as error:
-        if not isinstance(error.__cause__, ValidationError):
-            raise
-        problems = invalid_fields(error.__cause__)
-        raise BadInput(*(f"site {chosen!r}: {problem}; edit the block" for problem in problems)) from None
-    except ValueError:
-        saved = await _saved_sites()
-        fix = suggest(chosen, saved) if saved else "deploy it, or give the path of a .py file"
+        async with get_client() as client:
+            saved = await client.read_block_document_by_name(chosen, Site.get_block_type_slug())
+    except ObjectNotFound:
+        names = await _saved_sites()
+        fix = suggest(chosen, names) if names else "deploy it, or give the path of a .py file"
         raise BadInput(f"there is no site block {chosen!r}; {fix}") from None
+    if lost := lost_fields(saved):
+        fix = "`seatrial deploy --site FILE` restores it, or fill it in again in the block"
+        raise BadInput(f"site {chosen!r} has lost its {', '.join(lost)}; {fix}")
+    try:
+        return Site.model_validate(saved.data)
+    except ValidationError as error:
+        problems = invalid_fields(error)
+        raise BadInput(*(f"site {chosen!r}: {problem}; edit the block" for problem in problems)) from None
 
 
 async def _saved_sites() -> list[str]:

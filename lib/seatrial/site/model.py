@@ -21,7 +21,7 @@ from seatrial.backends.local.backend import Local
 from seatrial.history.base import History
 from seatrial.history.datasets import Datasets
 from seatrial.spec.accelerators import Accelerator
-from seatrial.spec.base import Duration, Spec
+from seatrial.spec.base import AnyDuration, Duration, Spec
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.masking import MIN_SECRET_LENGTH
 from seatrial.spec.rules import Rule
@@ -77,67 +77,65 @@ def _named_once(accelerators: list[Accelerator]) -> list[Accelerator]:
 
 class SqliteHistory(Spec):
     kind: Literal["sqlite"] = "sqlite"
-    path: str | None = None  # default: history.db under $SEATRIAL_HOME
+    path: str | None = Field(default=None, description="Default: history.db under $SEATRIAL_HOME.")
 
 
 class BigQueryHistory(Spec):
     kind: Literal["bigquery"] = "bigquery"
     project: str = Field(pattern=r"^([a-z0-9.-]+:)?[a-z][a-z0-9-]*$")
-    dataset: Annotated[str, AfterValidator(dataset_name)]  # for suites that choose none
-    prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_]{0,100}$")  # of every dataset, a suite's too
-    max_gib_billed: int | None = Field(default=None, ge=1)  # by one query; None means 100
+    dataset: Annotated[str, AfterValidator(dataset_name)] = Field(description="For suites that choose none.")
+    prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_]{0,100}$", description="Of every dataset's name.")
+    max_gib_billed: int | None = Field(default=None, ge=1, description="By one query. Default: 100.")
 
 
 class PostgresHistory(Spec):
     kind: Literal["postgres"] = "postgres"
-    secret: Variable  # that holds the database's URL
+    secret: Variable = Field(description="The name of the secret that holds the database's URL.")
 
 
 AnyHistory = Annotated[SqliteHistory | PostgresHistory | BigQueryHistory, Field(discriminator="kind")]
 
 
 class Site(BaseModel):
-    """Where Seatrial's tests run, and where their results go.
+    """Where Seatrial's tests run, and where their results go."""
 
-    Attributes:
-        name: The block's name, and the label on all that this site creates.
-        former_names: The names that this site had before, whose results it also reads.
-        production: Whether the schedules of suites and the digest are active. The janitor's always is.
-        output: The folder for logs, results and records.
-        output_retention: How long the outputs of attempts stay, a day at least. Without it, for ever.
-        history: The store of results.
-        targets: The places where tests run, by name.
-        accelerators: Hardware that Seatrial's table lacks, or has in another shape.
-        secrets: For each secret, the Secret block that holds it. Others come from the environment.
-        notify: For each team, its notification block, as TYPE/NAME. "*" stands for all other teams.
-        gcp_credentials: A GcpCredentials block. Without one, Google's default credentials are used.
-        endpoints: Another URL for the host of a Google API or a registry, such as a private endpoint.
-        learn_stall_timeout: Whether a test with no `stall_timeout` gets one from its passes.
-        image_timeout: How long to wait for a nightly image that is not pushed yet.
-        janitor_grace: How long the janitor spares a workload after its run has ended.
-        retries: How often a test is tried again after a fault of the infrastructure.
-        rules: What lines of a failed log mean. They come before the built-in rules.
-    """
-
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    # Each field's docstring is its help in Prefect's form.
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True)
 
     name: Name
+    """The block's name, and the label on all that this site creates."""
     former_names: list[Name] = Field(default_factory=list)
+    """The names that this site had before, whose results it also reads."""
     production: bool = False
+    """Whether the schedules of suites and the digest are active. The janitor's always is."""
     output: str | None = Field(default=None, pattern=r"^((gs|s3)://[a-z0-9].*|[^:]+)$")
-    output_retention: timedelta | None = Field(default=None, ge=timedelta(days=1))
+    """The folder for logs, results and records: a path, or a gs:// or s3:// URL."""
+    output_retention: AnyDuration | None = Field(default=None, ge=timedelta(days=1))
+    """How long the outputs of attempts stay, such as 90d, and a day at least. Without it, for ever."""
     history: AnyHistory = SqliteHistory()
+    """The store of results."""
     targets: dict[str, AnyTarget] = Field(default={"local": Local()})
+    """The places where tests run, by name. Each has a `kind`, and may have a `capacity`."""
     accelerators: Annotated[list[Accelerator], AfterValidator(_named_once)] = Field(default_factory=list)
+    """Hardware that Seatrial's table lacks, or has in another shape."""
     secrets: dict[str, str] = Field(default_factory=dict)
+    """For each secret, the name of the Secret block that holds it. Others come from the environment."""
     notify: dict[str, Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = Field(default_factory=dict)
+    """For each team, its notification block, as TYPE/NAME. `*` stands for all other teams."""
     gcp_credentials: str | None = None
+    """The name of a GcpCredentials block. Without one, Google's default credentials are used."""
     endpoints: dict[str, str] = Field(default_factory=dict)
+    """Another URL for the host of a Google API or a registry, such as a private endpoint."""
     learn_stall_timeout: bool = True
+    """Whether a test with no `stall_timeout` gets one from its passes."""
     image_timeout: Duration = timedelta(hours=2)
+    """How long to wait for a nightly image that is not pushed yet, such as 2h."""
     janitor_grace: Duration = timedelta(minutes=15)
+    """How long the janitor spares a workload after its run has ended, such as 15m."""
     retries: int = Field(default=2, ge=0, le=10)
+    """How often a test is tried again after a fault of the infrastructure."""
     rules: list[Rule] = Field(default_factory=list, max_length=200)
+    """What lines of a failed log mean. They come before the built-in rules."""
     _from_blocks: dict[str, str] = PrivateAttr(default_factory=dict)  # each secret as it was last loaded
     _file: str | None = PrivateAttr(default=None)  # from which it was loaded, as the user wrote that
 

@@ -11,7 +11,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
 from seatrial.spec.errors import BadInput, suggest
@@ -95,10 +102,24 @@ def given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _refuse_bare_number(value: Any) -> Any:
+_PART = r"(\d{1,6}(?:\.\d+)?) *([dhmsDHMS]) *"
+_UNITS = {"d": "days", "h": "hours", "m": "minutes", "s": "seconds"}
+
+
+def parse_duration(text: str) -> timedelta | None:
+    """Return the length of time in a text such as 30m, 1h30m or 7d, or None if it is not one."""
+    if not re.fullmatch(rf"\s*({_PART}){{1,4}}\s*", text, re.ASCII):
+        return None
+    parts = (timedelta(**{_UNITS[unit.lower()]: float(number)}) for number, unit in re.findall(_PART, text))
+    return sum(parts, timedelta())
+
+
+def _with_units(value: Any) -> Any:
     if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d.\s]+", value)):
-        raise ValueError(f"{value} has no unit; write timedelta(minutes={value}), or the unit that you mean")
-    return value
+        raise ValueError(
+            f"{value} has no unit; add one, as in {value}m, or in Python timedelta(minutes={value})"
+        )
+    return span if isinstance(value, str) and (span := parse_duration(value)) is not None else value
 
 
 def _refuse_lone_value(value: Any) -> Any:
@@ -114,9 +135,8 @@ def _compilable(pattern: Any) -> Any:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
 
 
-Duration = Annotated[
-    timedelta, Field(gt=timedelta(0), le=timedelta(days=30)), BeforeValidator(_refuse_bare_number)
-]
+AnyDuration = Annotated[timedelta, BeforeValidator(_with_units)]
+Duration = Annotated[timedelta, Field(gt=timedelta(0), le=timedelta(days=30)), BeforeValidator(_with_units)]
 Regex = Annotated[str, BeforeValidator(_compilable)]
 # Pydantic would otherwise take a lone model for a list of its fields.
 Listed = BeforeValidator(_refuse_lone_value)

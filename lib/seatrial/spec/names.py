@@ -35,6 +35,15 @@ def file_name(text: str) -> str:
     return distinct_slug(text, 100)
 
 
+def split_globs(typed: str | list[str] | None, ids: Collection[str]) -> list[str]:
+    """Return the patterns in these texts. One that picks no id as a whole is split at commas and line ends."""
+    globs: list[str] = []
+    for text in filter(str.strip, [typed] if isinstance(typed, str) else typed or []):
+        parts = [part.strip() for part in re.split(r"[,\n]", text) if part.strip()]
+        globs += parts if parts and not pick(text, ids) else [text]  # with none, every test would run
+    return globs
+
+
 def pick(pattern: str, ids: Collection[str]) -> list[str]:
     """Return the ids that a pattern picks. An exact id picks only itself, and anything else is a glob."""
     return [pattern] if pattern in ids else [id for id in ids if fnmatchcase(id, pattern)]
