@@ -1,5 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from seatrial import LogPattern, Site, Test, Threshold
 from seatrial.report.compare import rows
 from tests.cli.helpers import strict_json
@@ -26,6 +28,7 @@ def test_durations_that_read_the_same_show_no_change():
     ]
 
 
+@pytest.mark.slow
 def test_two_nights_side_by_side_and_an_earlier_log(prefect, seatrial):
     today = datetime.now(UTC).date()
     long_ago = today - timedelta(40)

@@ -20,6 +20,7 @@ def task_states(folder):
         return Counter(state for (state,) in database.execute(query))
 
 
+@pytest.mark.slow
 def test_the_demo_is_green_on_a_first_start_that_it_shares_with_another_run(first_start):
     demo = first_start["demo"]
     assert demo["status"] == 0, demo

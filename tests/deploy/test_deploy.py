@@ -196,6 +196,7 @@ def test_fields_that_have_vanished_are_refused_and_then_restored(repo, prefect):
     assert prefect.read_block_document(saved.id).data == saved.data | left
 
 
+@pytest.mark.slow
 def test_a_schedule_that_a_person_added_or_deleted_stays_so(repo, prefect):
     repo.deploy()
     nightly = prefect.read_deployment_by_name(repo.nightly)
@@ -209,6 +210,7 @@ def test_a_schedule_that_a_person_added_or_deleted_stays_so(repo, prefect):
     assert "size" in prefect.read_deployment(nightly.id).parameter_openapi_schema["properties"]
 
 
+@pytest.mark.slow
 def test_a_development_site_schedules_only_the_janitor_and_leaves_production_alone(repo, prefect):
     repo.deploy(site="blocks/dev.py")
     repo.edit(project.POOLS, "2Gi", "3Gi")
@@ -306,6 +308,7 @@ def test_flows_that_run_as_processes_need_no_image(repo, prefect):
     ]
 
 
+@pytest.mark.slow
 def test_a_push_for_one_site_leaves_the_image_of_another(repo, prefect, registry):
     image, stores = (
         "registry.example/flows:latest",
@@ -331,6 +334,7 @@ def test_a_push_for_one_site_leaves_the_image_of_another(repo, prefect, registry
     assert [finding.subject for finding in findings if finding.problem] == [f"work pool {repo.pool}"]
 
 
+@pytest.mark.slow
 def test_it_creates_the_tables_of_the_history(repo, bigquery, tmp_path, monkeypatch):
     (key := tmp_path / "key.json").write_text(json.dumps(bigquery.tokens.key))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))

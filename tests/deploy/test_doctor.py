@@ -96,6 +96,7 @@ async def test_each_thing_that_is_missing_is_named_with_its_fix(cluster, registr
     assert all(words in found[subject] for subject, words in expected.items()), found
 
 
+@pytest.mark.slow
 async def test_what_is_not_deployed_and_a_pool_with_no_worker(prefect, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "deployments", tmp_path / "deployments")
     shutil.copytree(ROOT / "flows/upkeep", tmp_path / "flows/upkeep")

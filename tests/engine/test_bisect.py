@@ -106,6 +106,7 @@ async def test_an_error_gives_a_range_and_a_repeat_tries_only_that_day(sample, m
     assert ran() == [3, 1, 3, 1, 2, 2]
 
 
+@pytest.mark.slow
 async def test_retry_tries_a_day_again_although_the_search_was_cut_short(sample, monkeypatch, prefect):
     ran, image_for = sample("[ $day -lt 2 ]"), Images.pinned
 

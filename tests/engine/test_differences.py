@@ -3,11 +3,14 @@ import sys
 from datetime import date
 from pathlib import Path
 
+import pytest
+
 from seatrial import Test
 from seatrial.report.terminal import evidence
 from tests.engine.running import run_flow, suite_of
 
 
+@pytest.mark.slow
 def test_a_failure_says_what_changed_and_what_its_pair_means(prefect):
     def night(day, code):
         pinned = Test(name="pinned", run="exit $CODE", env={"CODE": 0}, image="pinned")

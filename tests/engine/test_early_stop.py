@@ -161,6 +161,7 @@ def test_it_survives_a_re_attach_and_needs_no_second_read(prefect, home, monkeyp
     assert not processes_of(home)
 
 
+@pytest.mark.slow
 def test_on_the_cluster_it_frees_the_hardware(prefect, cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(cluster.proxy.kubeconfig_file))
     cluster.add_image(IMAGE)

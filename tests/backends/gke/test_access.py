@@ -104,6 +104,7 @@ async def test_outside_a_pod_and_with_a_broken_kubeconfig(cluster, monkeypatch, 
     assert "cannot use the kubeconfig" in message and "hunter2" not in message
 
 
+@pytest.mark.slow
 async def test_a_credentials_block(cluster, prefect):
     from prefect_kubernetes.credentials import KubernetesClusterConfig, KubernetesCredentials
 
