@@ -37,6 +37,7 @@ def test_bad_input(seatrial, arguments, fix):
     assert (status, fix in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_quarantined_failure_leaves_the_exit_status_alone(seatrial, tmp_path, prefect_url):
     write_suite(tmp_path, 'yield Test(name="a", run="false")')
     seatrial("quarantine", "sample", "a", "--reason", "known", "--until", SOON)

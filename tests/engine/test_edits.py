@@ -2,6 +2,7 @@
 
 import datetime as dt
 
+import pytest
 from prefect import states
 from prefect.flow_engine import run_flow_async
 
@@ -23,6 +24,7 @@ async def again(prefect, id, *tests, after=None):
     return state, {each.id: each.result for each in news if each.result}
 
 
+@pytest.mark.slow
 async def test_retry_runs_or_judges_again_what_was_edited(prefect, tmp_path):
     ran, stepped = tmp_path / "ran", []
 

@@ -113,6 +113,7 @@ echo speed: 7"""
     assert b'"verdict": "passed"' in storage.read(f"{result.output.rstrip('/')}.result.json")
 
 
+@pytest.mark.slow
 async def test_a_nightly_is_waited_for_and_then_never_moves(site, registry, cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig_file))
     cluster.add_nodes("v4-8")

@@ -30,6 +30,7 @@ def test_the_report_is_found_wherever_the_log_is_cut():
 
 
 class TestKeep(OnCluster):
+    @pytest.mark.slow
     async def test_the_cluster_ends_all_hosts_at_the_expiry_and_not_before(self, backend, describe, sleepers):
         script = f"[ $SEATRIAL_HOST_INDEX = 1 ] || {sleepers.command}; exit 4"
         workload = describe("true", setup=script, hosts=2).model_copy(update=KEEP)
