@@ -35,7 +35,8 @@ variables+=("SEATRIAL_HOST_INDEX=$host" "SEATRIAL_COORDINATOR=$coordinator")
 # Slurm ends a job with SIGCONT and then SIGTERM for every process. How a script ends after that is no verdict.
 linger=2
 trap 'linger=40' CONT
-trap 'write_once stop signalled' TERM
+# With no subshell, which a second SIGTERM could end. It replaces a peer's stop, which the same signal may have caused.
+trap 'clock; echo "signalled,$now" >"$state/stop"' TERM
 set -m # without it, scripts would ignore SIGINT
 (trap : TERM && supervise) </dev/null >/dev/null 2>&1 &
 supervisor=$!
@@ -68,7 +69,7 @@ while kill -0 $supervisor 2>/dev/null; do
 	fi
 done
 # The script may have got its SIGTERM before we get ours.
-for ((naps = 0; naps < linger; naps++)); do [[ -e $state/stop ]] || nap; done
+for ((naps = 0; naps < linger; naps++)); do note stop; [[ $noted == signalled,* ]] || nap; done
 note exit
 IFS=, read -r _ code _ reason _ <<<"$noted"
 [[ -e $state/done ]] || { kill_all; refuse node_lost "the process that watches its scripts ended"; }
