@@ -12,6 +12,7 @@ from prefect.states import AwaitingRetry, Cancelling
 PATIENCE_SECONDS = 30
 # A process worker's new runner is sent the last minute's events, and would obey the old cancel again.
 REPLAY_SECONDS = 62
+START_SECONDS = 100  # which a flow pod may take on a busy machine
 KEEP = "20s"
 
 
@@ -103,6 +104,9 @@ class Run:
             return False
         since = datetime.fromisoformat(state["timestamp"]).timestamp()
         was_at_work = any(line["at"] > since for line in self._ledger.find("process", suite=self.suite.name))
+        # A pod that starts while Prefect is down ends before the run is Running, and nothing reports that.
+        if state["type"] == "PENDING":
+            return time.time() > since + START_SECONDS
         return state["type"] == "CRASHED" or (state["type"] == "RUNNING" and was_at_work)
 
     def _ended(self, state):
