@@ -212,8 +212,9 @@ def _is_broken_transfer(hit: Line, chain: list[Line]) -> bool:
         return False
     if _HTTP_EXCEPTION.match(name := hit.message.removeprefix("E ").lstrip()):
         return endpoint_of(hit, chain, "", "") == "service"
-    is_client = hit.is_raised and SERVICE_CLIENT.search(name.partition(":")[0])
-    return (_named_in([hit.message], by_tool=False) or (is_client and "service")) == "service"
+    if endpoint := _named_in([hit.message], by_tool=False):
+        return endpoint == "service"
+    return hit.is_raised and bool(SERVICE_CLIENT.search(name.partition(":")[0]))
 
 
 def _is_http_client(hit: Line, chain: list[Line]) -> bool:
