@@ -16,6 +16,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import Pause
 
 from seatrial import clock
+from seatrial.backends.local.backend import inherited_credentials
 from seatrial.engine import attempts
 from seatrial.engine.run import Run
 from seatrial.history.nights import RunStart
@@ -109,6 +110,8 @@ async def add_tests(run: Run, tests: Sequence[Test], secrets: Mapping[str, str])
     """Add tests to a run, and take over the workloads that an earlier process left running for them."""
     added = {test.id: test for test in tests if test.id not in run.tests}
     run.masker.add(secrets)
+    if any(run.site.targets[test.target].is_local for test in tests):
+        run.masker.add(inherited_credentials(withheld=run.masker.secrets))
     if run.leases:
         taking = asyncio.to_thread(run.leases.take, [test.target for test in tests])
         await run.warnings.warn_on_error(run.labels.suite, "note the run for the janitor", taking)

@@ -19,6 +19,7 @@ from seatrial.backends.local.backend import LocalBackend
 from seatrial.engine.timeouts import Timeouts
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import HostExit, Interrupted, Output, Started, Tick
+from seatrial.spec.masking import Masker
 from seatrial.spec.options import GkeOptions
 from seatrial.spec.test import Test
 from tests.backends.contract import BackendContract, RestartContract, codes, follow, only, printed, until
@@ -346,3 +347,35 @@ def test_a_full_disk_is_named_while_running_at_the_start_and_in_the_output(tmp_p
     command = [*mounted, sys.executable, "-c", FILLS_THE_DISK, workload.model_dump_json(), disk]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [line.partition(",")[0] for line in lines] == [f"config False the disk is full at {disk}"] * 3
+
+
+@pytest.mark.parametrize(
+    ("variable", "stored"),
+    [
+        ("AWS_SECRET_ACCESS_KEY=/made+up/Value", "***"),
+        ("AWS_SESSION_TOKEN=made-up-value", "***"),
+        ("WANDB_API_KEY=made-up-value", "***"),
+        ("OPENAI_KEY=made-up-9", "***"),
+        ("PGPASSWORD=made up!", "***"),
+        ("npm.authToken=made-up-value", "***"),
+        ("SLACK_WEBHOOK_URL=https://localhost/made/up", "***"),
+        ('GOOGLE_CREDENTIALS_JSON={"private_key": "made-up-value"}', "***"),
+        ("DATABASE_URL=postgresql://team:made@up@localhost/db", "postgresql://***@localhost/db"),
+        (
+            "INDEXES=http://a:made-up@localhost http://made-up-long-value@localhost",
+            "http://***@localhost http://***@localhost",
+        ),
+        ("DATABASE_URL=postgresql://postgres@localhost:5432/db", None),
+        ("GOOGLE_APPLICATION_CREDENTIALS=/dev/null", None),
+        ("HF_TOKEN_PATH=/missing/token", None),
+        ("TOKENIZERS_PARALLELISM=disabled", None),
+        ("MAX_TOKENS=100000000", None),
+        ("USE_AUTH_TOKEN=true", None),
+        ("METRIC_KEY=eval/total_loss", None),
+        ("OLDPWD=/missing/folder", None),
+    ],
+)
+def test_inherited_credentials_are_masked_and_settings_are_not(variable, stored, monkeypatch):
+    name, _, value = variable.partition("=")
+    monkeypatch.setattr(os, "environ", {name: value})
+    assert Masker(module.inherited_credentials(withheld=())).text(value) == (stored or value)

@@ -4,11 +4,12 @@ import asyncio
 import json
 import marshal
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +34,13 @@ SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # Far more than either takes, unless a supervisor is frozen.
 START_SECONDS, DELETE_SECONDS = 120, 30
 POLL = Backoff(first=0.003, longest=0.2, factor=1.1)
+# How the name of a variable that holds a credential ends.
+_CREDENTIAL = re.compile(
+    r"(SECRETS?|PASS(WORD|WD|PHRASE)|TOKEN|CREDENTIALS?|WEBHOOK|CONNECTION_STRING|_(AUTH|PASS|PAT|PWD)"
+    r"|(API|ACCESS|PRIVATE|SECRET)_?KEY|(?P<any_key>_KEY))(_(JSON|BASE64|B64|URL|CONFIG|STRING|\d+))?$"
+)
+_LOGIN_IN_URL = re.compile(r"(?<=://)([^/\s:]*:[^/\s]+|[^/\s:]{16,})(?=@)")
+MIN_CREDENTIAL_LENGTH = 8  # a shorter value is likely to be a setting, and a common word in logs
 
 
 class Local(Target):
@@ -217,7 +225,20 @@ def _max_restarts(workload: Workload) -> int:
     return (options.max_restarts or 0) if isinstance(options, KubernetesOptions | GkeOptions) else 0
 
 
-def _inherited_env(withheld: Sequence[str]) -> dict[str, str]:
+def inherited_credentials(withheld: Collection[str]) -> dict[str, str]:
+    """Return the credentials among the variables that scripts inherit, under names apart from secrets'."""
+    found = {}
+    for name, value in _inherited_env(withheld).items():
+        named = _CREDENTIAL.search(name.upper())
+        # METRIC_KEY=eval_loss, or the path of a key's file, is no credential.
+        if not named or (named["any_key"] and re.fullmatch(r"[a-z_/.-]+", value)) or os.path.exists(value):  # noqa: PTH110
+            value = "\n".join(_LOGIN_IN_URL.findall(value))
+        if len(value) >= MIN_CREDENTIAL_LENGTH:
+            found[re.sub(r"\W", "_", f"inherited_{name}")] = value
+    return found
+
+
+def _inherited_env(withheld: Collection[str]) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name and not name.startswith("PREFECT_")}
     env = {name: value for name, value in env.items() if name not in withheld}
     path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH") or os.defpath])
