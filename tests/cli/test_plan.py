@@ -99,7 +99,7 @@ def test_a_bare_plan_runs_no_script_and_passes_over_a_suite_that_needs_parameter
     )
     status, out, err = seatrial("plan", "--json")
     assert (status, [test["suite"] for test in strict_json(out)]) == (0, ["wrapped"])
-    assert "seatrial plan needy -p model=" in err
+    assert "seatrial plan needy --site embedded -p model=" in err
     assert not (tmp_path / "trained").exists()
     assert seatrial("plan", "needy")[0] == 2
 

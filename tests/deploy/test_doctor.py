@@ -105,7 +105,7 @@ async def test_what_is_not_deployed_and_a_pool_with_no_worker(prefect, tmp_path,
     monkeypatch.chdir(tmp_path)
     site, test = Site(name="doctored"), Test(name="t", run="true")
     found = await problems(site, test, has_server=True)
-    assert "run `seatrial deploy`" in found["Prefect: deployment checked/doctored"]
+    assert "run `seatrial deploy --site " in found["Prefect: deployment checked/doctored"]
 
     await asyncio.to_thread(apply, read_project(site), dry_run=False, overwrite=True)
     found = await problems(site, test, has_server=True)

@@ -131,7 +131,11 @@ def test_in_a_browser_filters_work_and_markup_stays_text(home, tmp_path):
 def test_markup_stays_text_in_prefect_and_junit(tmp_path):
     (log := tmp_path / "host-0.log").write_text(MARKUP)
     results = nights(MARKUP, "F", headline=MARKUP, excerpt=MARKUP, output=MARKUP, log=str(log))
-    [inline] = [token for token in MarkdownIt().parse(results_artifact(results)[1]) if token.children]
+    [inline] = [
+        token
+        for token in MarkdownIt().parse(results_artifact(Site(name="prod"), results)[1])
+        if token.children
+    ]
     assert [token.content for token in inline.children if token.type == "code_inline"] == [MARKUP] * 2
     case = ElementTree.fromstring(junit_xml(results)).find(".//testcase")
     assert (case.get("name"), case[0].get("message"), len(case[0])) == (MARKUP, MARKUP, 0)

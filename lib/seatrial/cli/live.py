@@ -93,7 +93,9 @@ def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: optio
     status = asyncio.run(read_status(opened))
     output.warn(*status.problems)
     row = _chosen(
-        [row for row in status.rows if suite in (None, row.suite) and row.run_id.startswith(run)], test
+        opened,
+        [row for row in status.rows if suite in (None, row.suite) and row.run_id.startswith(run)],
+        test,
     )
     try:
         asyncio.run(_stop(opened, row))
@@ -102,13 +104,12 @@ def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: optio
     print(one_line(f"{'Released' if row.state == 'kept' else 'Cancelled'} {row.suite}/{row.id}."))
 
 
-def _chosen(rows: list[LiveRow], test: str) -> LiveRow:
+def _chosen(site: Site, rows: list[LiveRow], test: str) -> LiveRow:
     known = {row.id for row in rows}
     ids = pick(test, known)
     if not (found := [row for row in rows if row.id in ids]):
-        raise BadInput(
-            f"no test {test!r} is live or kept; {suggest(test, known) if known else 'see `seatrial status`'}"
-        )
+        fix = suggest(test, known) if known else f"see `{site.command('status')}`"
+        raise BadInput(f"no test {test!r} is live or kept; {fix}")
     if len(ids) > 1:
         raise BadInput(f"{test!r} matches {len(ids)} tests, and cancel stops one; {suggest('', ids)}")
     if len({row.run_id for row in found}) > 1:
@@ -146,7 +147,7 @@ async def _stop(site: Site, row: LiveRow) -> None:
         )
     elif not has_stopped:
         raise InfraError(
-            f"the run of {row.id!r} has not answered yet; the request stands, so see `seatrial status`"
+            f"the run of {row.id!r} has not answered yet; the request stands, so see `{site.command('status')}`"
         )
 
 
@@ -161,10 +162,14 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
         Only say what would be removed.
     """
     server = configured_server() or EmbeddedServer()
-    with output.stdout_reserved():
-        chosen = open_site(site, server)
     from seatrial.flows.janitor import sweep
+    from seatrial.site.block import DamagedSite
 
+    try:
+        with output.stdout_reserved():
+            chosen: Site | DamagedSite = open_site(site, server)
+    except DamagedSite as damaged:
+        chosen = damaged
     try:
         server.wait_until_ready()
     except (BadInput, InfraError) as error:

@@ -126,7 +126,9 @@ def _following(site: Site, run: live.LiveRun, id: str, host: str | None) -> Iter
             )
             return
         if now and not now.is_alive:
-            raise InfraError(f"the process that stored the log of {id!r} is gone; see `seatrial status`")
+            raise InfraError(
+                f"the process that stored the log of {id!r} is gone; see `{site.command('status')}`"
+            )
         time.sleep(live.BUCKET_SECONDS if storage.is_url(site.output_root) else live.LOCAL_SECONDS)
 
 

@@ -116,9 +116,8 @@ def make_plans(ref: str | None, site: Site, parameters: dict[str, Any]) -> "list
             raise BadInput(f"-p {min(unplanned)} applies only to a run; leave it out")
         if ref is None and (required := suite.definition.required_parameters):
             given = " ".join(f"-p {name}=…" for name in required)
-            output.warn(
-                f"{suite.name} is left out, since it needs parameters; see `seatrial plan {suite.name} {given}`"
-            )
+            command = f"{site.command('plan', suite.name)} {given}"
+            output.warn(f"{suite.name} is left out, since it needs parameters; see `{command}`")
             continue
         try:
             plans.append(make_plan(suite.definition, site, parameters))

@@ -59,7 +59,7 @@ def quarantine(
     if suite and glob and remove:
         entries = {entry.glob: entry for entry in store.read(opened, suite)}
         if glob not in entries:
-            fix = suggest(glob, entries) if entries else "see `seatrial quarantine`"
+            fix = suggest(glob, entries) if entries else f"see `{opened.command('quarantine')}`"
             raise BadInput(f"{suite} has no quarantine of {glob!r}; {fix}")
         store.remove(opened, entries[glob])
     elif suite and glob:

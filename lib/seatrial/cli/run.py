@@ -220,9 +220,9 @@ def _refuse_what_fits_no_suite(plans: "list[Plan]", parameters: dict[str, Any]) 
     tests = [t for plan in plans for t in plan.tests]
     how, image = plans[0].options, parameters.get("image", "").rpartition("=")[2]
     if unmatched := [glob for glob in split_globs(parameters.get("only"), ids) if not pick(glob, ids)]:
-        raise BadInput(f"no test's id matches {unmatched[0]!r}; see `seatrial plan`")
+        raise BadInput(f"no test's id matches {unmatched[0]!r}; see `{plans[0].site.command('plan')}`")
     if not (tests or how.failed):
-        raise BadInput("no suite has a test that is selected; see `seatrial plan`")
+        raise BadInput(f"no suite has a test that is selected; see `{plans[0].site.command('plan')}`")
     unused = image if image not in {"", *(test.image for test in tests)} else None
     if tests and (
         unused := unused or (how.against if not any(plan.labels.bases for plan in plans) else None)

@@ -62,7 +62,7 @@ async def examine(site: Site, plans: Sequence[Plan], has_server: bool) -> list[F
     if site.production and not has_server:
         fix = "run `prefect cloud login`, or set PREFECT_API_URL"
         findings.insert(0, Finding("Prefect", "its settings name no server", fix))
-    return findings
+    return [replace(each, fix=each.fix and site.in_commands(each.fix)) for each in findings]
 
 
 async def _guarded(subject: str, work: Awaitable[object], fix: str) -> list[Finding]:
@@ -125,9 +125,7 @@ async def _prefect(site: Site) -> list[Finding]:
         deployed = await client.read_deployments(deployment_filter=ours, sort=DeploymentSort.UPDATED_DESC)
         if not POOLS.parent.is_dir():  # as in the flow image, which has nothing to compare them with
             if not deployed:
-                raise BadInput(
-                    f"the site {site.name!r} has no deployment; run `seatrial deploy` for this site"
-                )
+                raise BadInput(f"the site {site.name!r} has no deployment; run `seatrial deploy`")
             pools = sorted({each.work_pool_name for each in deployed if each.work_pool_name})
             return [Finding("server"), *[await _check_workers(client, name) for name in pools]]
         project = await asyncio.to_thread(read_project, site)
@@ -150,7 +148,7 @@ def _finding_for_change(site: Site, change: Change) -> Finding | None:
     if change.changed:
         problems["obsolete"] = "it is no longer in the repository, and is still scheduled"
     if problem := problems.get(change.action):
-        return Finding(subject, problem, "run `seatrial deploy` for this site")
+        return Finding(subject, problem, "run `seatrial deploy`")
     # Pausing a suite is a choice. Pausing these leaves hardware running after a crash.
     guards = change.kind == "automation" or change.name == f"{janitor.name}/{site.name}"
     if guards and {"enabled", "paused", "schedule.active"} & set(change.kept):

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -107,13 +106,8 @@ async def _apply_checks(test: Test, outcome: Outcome, evidence: Evidence) -> lis
 
 
 def _with_whole_commands(run: Run, test: Test, check: CheckResult) -> CheckResult:
-    """Give their arguments to the commands that a check advises, since it knows neither its test nor its site."""
-    suite, file, id = run.labels.suite, run.labels.file, run.test_runs[test.id].extra_of or test.id
-    is_found_by_name = file.absolute().is_relative_to(Path.cwd() / "flows")
-    golden = run.site.command("golden", suite if is_found_by_name else str(file), id)
-    accept = f"`{run.site.command('accept', id, suite=suite)}`"
-    accept += " after a recorded run" * run.labels.trial  # it reads no trial
-    message = check.message.replace("`seatrial golden`", f"`{golden}`").replace("`seatrial accept`", accept)
+    id = run.test_runs[test.id].extra_of or test.id
+    message = run.labels.with_whole_commands(run.site, id, check.message)
     return check.model_copy(update={"message": message})
 
 

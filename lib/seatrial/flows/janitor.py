@@ -24,6 +24,7 @@ from seatrial.records.retention import prune
 from seatrial.records.run_record import RunRecord
 from seatrial.records.starts import names_of
 from seatrial.report import notify
+from seatrial.site.block import DamagedSite
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, explain
 from seatrial.spec.text import one_line
@@ -55,19 +56,31 @@ class Sweep:
     leaks: list[tuple[Resource, str, str]] = field(default_factory=list)
 
 
-async def sweep(site: Site, dry_run: bool) -> Sweep:
-    """Clean up every target of a site, also under its former names. Trouble on one does not stop the others."""
-    report, *others = [await _sweep(each, dry_run, is_former=each is not site) for each in names_of(site)]
-    for other in others:
-        report.removed += other.removed
-        report.problems += other.problems
+async def sweep(site: Site | DamagedSite, dry_run: bool) -> Sweep:
+    """Clean up every target of a site, also under its former names. Trouble on one does not stop the others.
+
+    Of a damaged site only the hardware is removed, on the targets that it still has or that runs have noted.
+    """
+    if isinstance(site, DamagedSite):
+        reports = [Sweep(problems=site.problems)]
+        reports += [await _sweep_targets(each, dry_run) for each in names_of(site.remains())]
+    else:
+        reports = [await _sweep(each, dry_run, is_former=each is not site) for each in names_of(site)]
+    return Sweep(
+        removed=[each for report in reports for each in report.removed],
+        problems=[each for report in reports for each in report.problems],
+    )
+
+
+async def _sweep_targets(site: Site, dry_run: bool) -> Sweep:
+    report = await _new_sweep(site)
+    await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
+    await _sweep_former_targets(site, dry_run, report)
     return report
 
 
 async def _sweep(site: Site, dry_run: bool, is_former: bool) -> Sweep:
-    report = await _new_sweep(site)
-    await asyncio.gather(*(_sweep_target(site, target, dry_run, report) for target in site.targets))
-    await _sweep_former_targets(site, dry_run, report)
+    report = await _sweep_targets(site, dry_run)
     await asyncio.to_thread(_add_unrecorded_results, site, dry_run, report)
     if not is_former:  # the runs under its present name may need the outputs
         await asyncio.to_thread(_prune, site, dry_run, report)
@@ -314,7 +327,10 @@ async def janitor(site: str | None = None, dry_run: bool = False) -> State[Any]:
     flow_run = this_flow_run()
     if overdue := await cancel_if_overdue(flow_run):
         return overdue
-    report = await sweep(await site_for(flow_run, site), dry_run)
+    try:
+        report = await sweep(await site_for(flow_run, site), dry_run)
+    except DamagedSite as damaged:
+        report = await sweep(damaged, dry_run)
     logger, verb = get_run_logger(), "Would remove" if dry_run else "Removed"
     for problem in report.problems:
         logger.error("%s", problem)

@@ -148,7 +148,7 @@ async def _prepare(
 
 
 async def _publish(run: Run, results: list[Result]) -> None:
-    page = replace_artifact(run.flow_run, slug(run.labels.suite, 100), *results_artifact(results))
+    page = replace_artifact(run.flow_run, slug(run.labels.suite, 100), *results_artifact(run.site, results))
     await run.warnings.warn_on_error(run.labels.suite, "publish the results", page)
 
 

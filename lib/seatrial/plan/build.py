@@ -74,6 +74,18 @@ class RunLabels(BaseModel):
         """The name that the run shares with those whose failures `failed` would take."""
         return self.variant or (TRIAL if self.unrecorded else PATCH if self.trial else NIGHT)
 
+    @property
+    def argument(self) -> str:
+        """What a command takes for the suite: its name or, outside ./flows, its file."""
+        return self.suite if self.file.absolute().is_relative_to(Path.cwd() / "flows") else str(self.file)
+
+    def with_whole_commands(self, site: Site, test_id: str, message: str) -> str:
+        """Give their arguments to the commands that a check advises, since it knows neither its test nor its site."""
+        golden = f"`{site.command('golden', self.argument, test_id)}`"
+        accept = f"`{site.command('accept', test_id, suite=self.suite)}`"
+        accept += " after a recorded run" * self.trial  # it reads no trial
+        return message.replace("`seatrial golden`", golden).replace("`seatrial accept`", accept)
+
     def under(self, site: Site, options: RunOptions) -> "RunLabels":
         """Return the labels of a run with these options. This is the one rule for what a trial is."""
         is_changed = bool(self.variant or options.workdir or options.against)
@@ -101,7 +113,11 @@ class Plan:
             if self.definition.cron and self.tests
             else ()
         )
-        of_tests = (warning for test in self.tests for warning in validation.warnings(test))
+        of_tests = (
+            self.labels.with_whole_commands(self.site, test.id, warning)
+            for test in self.tests
+            for warning in validation.warnings(test)
+        )
         unstable = [
             f"test {id!r}: its definition changes from call to call, so Retry runs it again even after a pass; "
             "keep times and random text out of it, and use {date} or {run_name}"
@@ -296,7 +312,7 @@ def _draft(
 ) -> tuple[Plan, list[str]]:
     values, problems = definition.bind(parameters)
     problems += validation.in_settings(definition)
-    own = definition.own_parameters
+    own, labels = definition.own_parameters, labels_of(definition, site, parameters, options)
     tests: list[Test] = []
     unstable: set[str] = set()
     if own.keys() <= values.keys():
@@ -322,9 +338,8 @@ def _draft(
     unmatched: list[str] = [] if options.is_one_of_many else problems
     picked = _picked(known, globs, unmatched) if tests and globs else set(known)
     if options.where and tests and not (picked := picked & _where(tests, definition.owner, options.where)):
-        unmatched.append(
-            f"no selected test has {' and '.join(map('='.join, options.where))}; see `seatrial plan`"
-        )
+        asked = " and ".join(map("=".join, options.where))
+        unmatched.append(f"no selected test has {asked}; see `{site.command('plan', labels.argument)}`")
     night = failures.date_of(picked) if failures else clock.today()
     if failures:
         of_all["left_red"] = failures.left_red(picked, all_ids)
@@ -336,7 +351,11 @@ def _draft(
     wanted |= {id for test in tests for id in test.compared_with}
     if tests and values["image"]:
         tests = with_image(tests, values["image"], options.is_one_of_many, problems)
-    problems += [problem for test in tests for problem in validation.in_test(test, site)]
+    problems += [
+        labels.with_whole_commands(site, test.id, problem)
+        for test in tests
+        for problem in validation.in_test(test, site)
+    ]
     today = clock.today()
     date = values["date"] or night
     if date > today + dt.timedelta(days=1):  # it is tomorrow already east of UTC
@@ -344,7 +363,7 @@ def _draft(
             f"date {date} is in the future, and would stay the latest result; today is {today} in UTC"
         )
     changing = tuple(test.id for test in tests if test.id in unstable)
-    labels = labels_of(definition, site, parameters, options).model_copy(update=of_all)
+    labels = labels.model_copy(update=of_all)
     notes = tuple(failures.damaged if failures else ())
     return Plan(definition, site, date, tests, labels, changing, frozenset(wanted), options, notes), problems
 

@@ -109,7 +109,7 @@ def latest_failures(site: Site, suite: Definition, series: str, until: dt.date) 
     )
     judged = {(each.run_id, each.id) for each in night + tried}
     taken = {
-        id: f"run {run.run_id[:8]} has it now; see `seatrial status`"
+        id: f"run {run.run_id[:8]} has it now; see `{site.command('status')}`"
         for run in runs + trials
         if run.run_id in alive
         for id in run.tests

@@ -96,7 +96,7 @@ def _in_test(test: Test, site: Site) -> Iterator[str]:
         try:
             parse_accelerator(test.accelerator, site.accelerators)
         except BadInput as unknown:
-            yield str(unknown)
+            yield site.in_commands(str(unknown))
     for field, script in (("setup", test.setup), ("run", test.run)):
         if script and (error := _syntax_error(script)):
             yield f"{field} fails `bash -n`: {error}; correct the script"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from seatrial.history.nights import is_red
 from seatrial.report import text
+from seatrial.site.model import Site
 from seatrial.spec.result import Result, Verdict
 from seatrial.spec.text import one_line
 
@@ -27,7 +28,7 @@ def summary(results: Sequence[Result]) -> str:
     return ", ".join(f"{counts[word]} {word}" for word in words if counts[word]) or "no tests"
 
 
-def results_artifact(results: Sequence[Result]) -> tuple[str, str]:
+def results_artifact(site: Site, results: Sequence[Result]) -> tuple[str, str]:
     """Return the description and the text of a run's results in Prefect's UI, where a table's cells would not wrap."""
     ordered, lines = worst_first(results), []
     for result in ordered[:MAX_ROWS]:
@@ -36,7 +37,7 @@ def results_artifact(results: Sequence[Result]) -> tuple[str, str]:
             or_until = f", or until {_code(result.release)}" if result.release else ""
             lines.append(f"  - Its hardware is kept until {result.kept_until:%Y-%m-%d %H:%M} UTC{or_until}\n")
     if rest := ordered[MAX_ROWS:]:
-        lines.append(f"\nAnd {summary(rest)}: see `seatrial history`.\n")
+        lines.append(f"\nAnd {summary(rest)}: see {_code(site.command('history'))}.\n")
     kept = sum(bool(result.kept_until) for result in results)
     return summary(results) + f"; hardware is kept for {text.count(kept, 'test')}" * bool(kept), "".join(
         lines

@@ -41,7 +41,7 @@ def read_runs(site: Site, name: str) -> Tests:
         raise InfraError(f"cannot tell whether {name} is whole: {min(history.damaged)}", "config")
     if not by_suite:
         fix = history.only_elsewhere() or (
-            "see `seatrial history`" if date else suggest(name, filter(None, labels))
+            f"see `{site.command('history')}`" if date else suggest(name, filter(None, labels))
         )
         raise BadInput(f"site {site.name!r} has no results of {name!r}; {fix}")
     begun = defaultdict(list)

@@ -35,6 +35,23 @@ class Site(model.Site, Block):
         return schema
 
 
+class DamagedSite(BadInput):
+    """A saved site has lost a field, or has a wrong one."""
+
+    def __init__(self, name: str, data: dict[str, Any], *problems: str) -> None:
+        super().__init__(*problems)
+        self._name, self._data = name, data
+
+    def remains(self) -> Site:
+        """Return the site with a default for each such field. It is fit only for removing hardware."""
+        sound = {"name": self._name}
+        for field, value in self._data.items():
+            with suppress(ValidationError):
+                Site.model_validate({"name": EMBEDDED, field: value})
+                sound[field] = value
+        return _with_storage(Site.model_validate(sound))
+
+
 def lost_fields(saved: BlockDocument) -> list[str]:
     """Return what a saved site lacks, by its own schema. The form saves no field whose JSON has a mistake."""
     whole = saved.block_schema.fields if saved.block_schema else {}
@@ -53,7 +70,10 @@ def lost_fields(saved: BlockDocument) -> list[str]:
 
 async def load_site(ref: str | None) -> Site:
     """Load a site from a .py file or a saved block. The default is $SEATRIAL_SITE, else the embedded site."""
-    site = await _find(chosen_site(ref))
+    return _with_storage(await _find(chosen_site(ref)))
+
+
+def _with_storage(site: Site) -> Site:
     gcs.configure(site.output_root, site.gcs_options)
     return site
 
@@ -76,12 +96,12 @@ async def _find(chosen: str | None) -> Site:
         raise BadInput(f"there is no site block {chosen!r}; {fix}") from None
     if lost := lost_fields(saved):
         fix = "`seatrial deploy --site FILE` restores it, or fill it in again in the block"
-        raise BadInput(f"site {chosen!r} has lost its {', '.join(lost)}; {fix}")
+        raise DamagedSite(chosen, saved.data, f"site {chosen!r} has lost its {', '.join(lost)}; {fix}")
     try:
         return Site.model_validate(saved.data)
     except ValidationError as error:
-        problems = invalid_fields(error)
-        raise BadInput(*(f"site {chosen!r}: {problem}; edit the block" for problem in problems)) from None
+        problems = (f"site {chosen!r}: {problem}; edit the block" for problem in invalid_fields(error))
+        raise DamagedSite(chosen, saved.data, *problems) from None
 
 
 async def _saved_sites() -> list[str]:

@@ -149,6 +149,14 @@ class Site(BaseModel):
         words = [*flags, "--", *arguments] if is_like_a_flag else [*arguments, *flags]
         return shlex.join(["seatrial", name, *words])
 
+    def in_commands(self, message: str) -> str:
+        """Return a message in which each quoted `seatrial` command names this site."""
+        return re.sub(
+            r"`(seatrial (?:(?!--site)[^`])+)`",
+            lambda found: f"`{found[1]} --site {shlex.quote(self._file or self.name)}`",
+            message,
+        )
+
     @property
     def output_root(self) -> str:
         folder = self.output or str(storage.home() / "output")
