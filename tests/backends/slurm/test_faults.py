@@ -2,10 +2,13 @@
 
 import asyncio
 import re
+import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from uuid import uuid4
 
+import psutil
 import pytest
 
 from seatrial import HostExit, InfraError, Interrupted, Started, Tick, Waiting
@@ -62,6 +65,43 @@ class TestFaults(Helpers, OnSlurm):
         events = await follow(backend, workload)
         assert (interruption(events), codes(events)) == (("preempted", True), {})
         await sleepers.reach(0)
+
+    async def test_how_a_script_ends_after_slurms_sigcont_is_no_verdict(self, backend, start, sleepers):
+        workload = await start(f"{sleepers.command} || exit 0")
+        await sleepers.reach(1)
+        [sleeper] = sleepers.alive()
+        for parent in sleeper.parents()[:3]:  # the script, its supervisor and the task
+            parent.resume()
+        sleeper.terminate()
+        events = await follow(backend, workload)
+        assert (interruption(events), codes(events)) == (("node_lost", True), {})
+
+    @slow
+    async def test_a_preemption_that_reaches_the_task_late_is_no_verdict(self, backend, start, sleepers):
+        workload = await start(f"{sleepers.command} || exit 0")
+        await sleepers.reach(1)
+        [sleeper] = sleepers.alive()
+        _, supervisor, task = sleeper.parents()[:3]
+        sleeper.terminate()
+        await until(lambda: not supervisor.is_running(), "the script's end")
+        await asyncio.sleep(0.4)  # the fault: a busy node holds up Slurm between two signals
+        with suppress(psutil.NoSuchProcess):
+            task.terminate()
+        events = await follow(backend, workload)
+        assert (interruption(events), codes(events)) == (("node_lost", True), {})
+
+    @slow
+    async def test_a_job_that_was_suspended_with_no_flow_is_no_timeout(self, slurm, backend, start, sleepers):
+        workload = await start(sleepers.command, timeout=timedelta(seconds=8))
+        await sleepers.reach(1)
+        [sleeper], [job] = sleepers.alive(), slurm.jobs().values()
+        deadline = time.time() + 8
+        slurm.run("scontrol", "suspend", job)
+        await until(lambda: sleeper.status() == "stopped" and time.time() > deadline, "its timeout")
+        slurm.run("scontrol", "resume", job)
+        await until(lambda: not slurm.jobs(), "its end")
+        events = await follow(backend, workload)
+        assert (interruption(events), codes(events)) == (("node_lost", True), {})
 
     @slow
     @pytest.mark.parametrize("host", [0, 1])

@@ -169,7 +169,7 @@ class Monitor:
             self._changed = time.monotonic()
             return
         if any(map(_is_cut_off, self._statuses.values())):
-            problem = "it was sent SIGTERM"
+            problem = "it was sent SIGTERM, or suspended"
         if problem or time.monotonic() - self._changed > SETTLE_SECONDS:
             problem = problem or "it is over, and not all its hosts were seen to end"
             raise InfraError(f"job {claim or its[0].id}: {problem}", "node_lost", retry=True)

@@ -32,11 +32,9 @@ read -r coordinator && read -ra request || exit
 read_scripts "${request[@]}"
 variables+=("SEATRIAL_HOST_INDEX=$host" "SEATRIAL_COORDINATOR=$coordinator")
 
-# Slurm ends a job with SIGCONT and then SIGTERM for every process. How a script ends after that is no verdict.
-linger=2
-trap 'linger=40' CONT
-# With no subshell, which a second SIGTERM could end. It replaces a peer's stop, which the same signal may have caused.
-trap 'clock; echo "signalled,$now" >"$state/stop"' TERM
+# Slurm sends these to every process when it ends or resumes a job. How a script ends after that is no verdict.
+# This replaces a peer's stop, and has no subshell, which the next signal could end.
+trap 'clock; echo "signalled,$now" >"$state/stop"' CONT TERM
 set -m # without it, scripts would ignore SIGINT
 (trap : TERM && supervise) </dev/null >/dev/null 2>&1 &
 supervisor=$!
@@ -68,8 +66,8 @@ while kill -0 $supervisor 2>/dev/null; do
 		publish
 	fi
 done
-# The script may have got its SIGTERM before we get ours.
-for ((naps = 0; naps < linger; naps++)); do note stop; [[ $noted == signalled,* ]] || nap; done
+# A preemption begins with SIGTERM, which may reach the script before us. So an exit counts only after a second.
+for ((naps = 0; naps < 20; naps++)); do note stop; [[ $noted == signalled,* ]] || nap; done
 note exit
 IFS=, read -r _ code _ reason _ <<<"$noted"
 [[ -e $state/done ]] || { kill_all; refuse node_lost "the process that watches its scripts ended"; }
