@@ -100,7 +100,7 @@ class Audit:
             attempts = self._ledger.of(id)
             if any(not self._has_passed(need, attempt.at) for attempt in attempts for need in case.needs):
                 yield id, "it ran before all that it needs had passed"
-            if last == "failed" and self._round(case.suite, results[-1]["at"])[1] < inf:
+            if last == "failed" and self._round(case.suite, results[-1]["judged"])[1] < inf:
                 yield id, "it failed, and Retry did not run it again"
             failed = {it["name"] for it in results if it["verdict"] == "failed"}
             for one, other in zip(attempts, attempts[1:], strict=False):  # noqa: RUF007

@@ -104,8 +104,7 @@ class Run:
             return False
         since = datetime.fromisoformat(state["timestamp"]).timestamp()
         was_at_work = any(line["at"] > since for line in self._ledger.find("process", suite=self.suite.name))
-        # A pod that starts while Prefect is down ends before the run is Running, and nothing reports that.
-        if state["type"] == "PENDING":
+        if state["type"] == "PENDING":  # which the heartbeat automation ends only after ten minutes
             return time.time() > since + START_SECONDS
         return state["type"] == "CRASHED" or (state["type"] == "RUNNING" and was_at_work)
 

@@ -48,7 +48,7 @@ class Written:
     @property
     def broken(self):
         self.ledger.catch_up()
-        told = Told(self.tables, self.files, {"t000": self.states})
+        told = Told(self.tables, self.files, {"t000": self.states}, {"first": 5, "second": 21})
         return {violation.promise for violation in Audit(self.plan, self.ledger, told, []).violations}
 
 
@@ -86,11 +86,12 @@ def test_a_green_suite_needs_passes(night):
     assert night.broken == {"verdicts"}
 
 
-def test_retry_must_run_a_failure_again(night):
+@pytest.mark.parametrize(("judged_by", "broken"), [("first", {"verdicts"}), ("second", set())])
+def test_retry_must_run_a_known_failure_again(night, judged_by, broken):
     night.ran(1, 10, codes=(0, 4))
-    night.told(1, 12, "failed", exit_code=4)
+    night.told(1, 12, "failed", exit_code=4, subflow_link=f"http://prefect/runs/flow-run/{judged_by}")
     night.ledger.note("fault", at=20, kind="retry", suite="red")
-    assert night.broken == {"verdicts"}
+    assert night.broken == broken
 
 
 @pytest.mark.parametrize(("cancelled_at", "broken"), [(12, set()), (40, {"reruns"})])

@@ -13,9 +13,10 @@ class Told:
     tables: dict
     files: dict  # each result.json, by the name of its attempt
     subflows: dict  # the names of the states of each test's subflows, oldest first
+    created: dict  # the time of each subflow, by its id
 
     def __post_init__(self):
-        """Each whole result, oldest first, with the table that counts it, its `uuid`, `name` and time `at`."""
+        """Each whole result, oldest first, with its `table`, `uuid`, `name`, and the times `at` and `judged`."""
         metadata = self.tables["metadata_history"]
         wholes = [
             ("job_history", row["job_uuid"], row["metadata_value"])
@@ -29,6 +30,9 @@ class Told:
         for result in self.results:
             result["name"] = result["output"] and Path(result["output"]).name
             result["at"] = datetime.fromisoformat(result["ended_at"]).timestamp()
+            # An attempt that ends as its run is cancelled is first judged by a subflow of the Retry.
+            subflow = (result["subflow_link"] or "").rpartition("/")[2]
+            result["judged"] = max(result["at"], self.created.get(subflow, 0))
         self.results.sort(key=lambda result: result["at"])
 
     def of(self, test):
@@ -36,7 +40,7 @@ class Told:
 
 
 def read(stage, runs):
-    subflows = {}
+    subflows, created = {}, {}
     for run in runs.values():
         query, found = {"flow_runs": {"parent_flow_run_id": {"any_": run.ids}}, "sort": "ID_DESC"}, []
         while page := stage.installation.api.post(
@@ -45,5 +49,6 @@ def read(stage, runs):
             found += page
         for subflow in sorted(found, key=lambda subflow: subflow["created"]):
             subflows.setdefault(subflow["name"], []).append(subflow["state_name"])
+            created[subflow["id"]] = datetime.fromisoformat(subflow["created"]).timestamp()
     files = {file.name.split(".")[0]: result for file, result in stage.documents("*/*.result.json").items()}
-    return Told({table: stage.bigquery.rows(table) for table in TABLES}, files, subflows)
+    return Told({table: stage.bigquery.rows(table) for table in TABLES}, files, subflows, created)
