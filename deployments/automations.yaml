@@ -21,11 +21,16 @@
         flow_run_id: "{{ event.resource.id | replace('prefect.flow-run.', '') }}"
 
 - name: seatrial-${site}-heartbeat
-  description: Marks a run of a suite Crashed when its heartbeat stops.
+  description: Marks a run of a suite Crashed when its heartbeat stops, or never begins.
   trigger:
     type: event
     posture: Proactive
-    after: [prefect.flow-run.heartbeat]
+    after:
+      - prefect.flow-run.heartbeat
+      # A pod that starts while the server is down ends at once, and its worker cannot report that.
+      - prefect.flow-run.Pending
+      - prefect.flow-run.Submitting
+      - prefect.flow-run.InfrastructurePending
     # Another heartbeat, or any change of state: a run that was rescheduled or cancelled is not dead.
     expect: [prefect.flow-run.*]
     within: 600
@@ -35,4 +40,4 @@
   actions:
     - type: change-flow-run-state
       state: CRASHED
-      message: Its heartbeat stopped.
+      message: Its heartbeat stopped, or never began.

@@ -1,7 +1,8 @@
 import time
+from contextlib import contextmanager
 
 import pytest
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Pending
 
 from tests.deployed.runs import GEMMA, LLAMA, PATIENCE
 from tests.helpers import wait_for
@@ -21,13 +22,37 @@ def lose_its_node(deployed, pod):
     deployed.cluster.lose_node(pod.node)
 
 
+@contextmanager
+def crashing_after(deployed, seconds):
+    """The shipped automation waits ten minutes."""
+    (shipped,) = [each for each in deployed.automations() if each["trigger"]["posture"] == "Proactive"]
+    deployed.replace_automation(shipped, trigger=shipped["trigger"] | {"within": seconds})
+    try:
+        yield
+    finally:
+        deployed.replace_automation(shipped)
+
+
 @pytest.fixture
 def short_silence(deployed):
-    """The shipped automation waits ten minutes. A heartbeat comes every minute."""
-    (shipped,) = [each for each in deployed.automations() if each["trigger"]["posture"] == "Proactive"]
-    deployed.replace_automation(shipped, trigger=shipped["trigger"] | {"within": 90})
-    yield
-    deployed.replace_automation(shipped)
+    with crashing_after(deployed, 90):  # a heartbeat comes every minute
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("gke")
+def test_a_run_whose_pod_never_reached_prefect_starts_again(deployed, desk):
+    desk.finish({"gemma-2b": 2.41})
+    client, deployment = deployed.client, deployed.deployments["maxtext_pretraining"]
+    with crashing_after(deployed, 10):
+        made = client.create_flow_run_from_deployment(
+            deployment.id, parameters={"only": [GEMMA]}, state=Pending()
+        )
+        run = deployed.run(made.id)
+        client.set_flow_run_state(run.id, Pending(name="Submitting"))  # the last that its worker says
+        wait_for(lambda: run.read().state.is_crashed(), "it to be taken for crashed", 60)
+    wait_for(lambda: run.read().state.is_completed(), "it to pass", PATIENCE)
+    assert (len(run.pods), desk.ran) == (1, ["gemma-2b"])
 
 
 @pytest.mark.slow
