@@ -6,6 +6,7 @@ import time
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -16,6 +17,7 @@ from seatrial.backends.slurm.backend import container_for, partition_problem
 from seatrial.backends.slurm.cluster import Job, Listing, parse_squeue
 from seatrial.backends.slurm.monitor import Monitor, fault_of
 from seatrial.site.model import Site
+from seatrial.spec.errors import InfraError
 from tests.helpers import workload_of
 from tests.programs import program
 
@@ -218,3 +220,10 @@ async def test_time_stands_still_with_a_node_that_says_nothing():
     looks = [{"0": status(now=now), "1": RUNS} for now in (10, 500)] + [{"0": PASSED, "1": PASSED}]
     events = Monitor(Looks("RUNNING", *looks), workload(replicas=2), {}).events(None)
     assert [each.at.timestamp() async for each in events if isinstance(each, Tick)] == [9]
+
+
+async def test_a_folder_that_no_node_was_free_to_check_has_not_passed():
+    backend = Site(name="lab").backend(TARGET)
+    backend._cluster = AsyncMock(root="/shared")
+    backend._cluster.slurm.side_effect = InfraError("srun: Requested nodes are busy")
+    assert "unknown, as srun: Requested nodes are busy" in (await backend._probe(workload())).problem

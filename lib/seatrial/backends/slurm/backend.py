@@ -250,7 +250,7 @@ class SlurmBackend(Backend):
             look = f"[ -e {file} ] || echo missing on $SLURMD_NODENAME"
             output = await self._cluster.slurm("srun", *step, "sh", "-c", look)
         except InfraError as error:
-            return Finding(f"whether {subject} is unknown, as {error}")
+            return Finding(subject, f"it is unknown, as {error}", "check again when a node is free")
         finally:
             await self._cluster.files(f"rm {file}")
         nodes = ", ".join(sorted(re.findall(r"missing on (\S+)", output)))
