@@ -308,3 +308,83 @@ def test_rows_that_differ_only_by_a_setting_are_each_judged(read, form, settings
     for first in (5.5, 150.5):
         rows = [{"setting": settings[0], "tps": first}, {"setting": settings[1], "tps": 200.5}]
         assert passes(read(source("tfevents"), write(rows)), FAST) == (first > 100)
+
+
+def curve(*rows):
+    return [{"step": step, **row} for step, row in enumerate(rows, 1)]
+
+
+BOTH, OTHER = {"tps": 900, "lr": 0.1}, {"lr": 0.1}
+
+
+@pytest.mark.parametrize("form", ROW_FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "passed"),
+    [
+        (curve(BOTH, BOTH, OTHER), False),
+        (curve({"tps": 900}, {"tps": 900}, {}), False),
+        (curve(BOTH, BOTH, {"error": "OOM"}), False),
+        (curve(BOTH, BOTH, OTHER, OTHER, {"runtime": 9}), False),
+        (curve(OTHER, BOTH, OTHER, BOTH, OTHER, OTHER), False),
+        ([BOTH, BOTH, OTHER], False),
+        (curve(OTHER, BOTH, OTHER, BOTH, OTHER), True),
+        (curve(BOTH, BOTH, {"eval": 1, "lr": 0.1}, {"runtime": 9}), True),
+        ([*curve(BOTH, BOTH), {"step": 3, "tps": 900}], True),
+    ],
+)
+def test_a_metric_that_stops_while_its_rows_go_on_fails(read, form, rows, passed):
+    source, write = ROW_FORMATS[form]
+    assert passes(read(source("*"), write(rows)), FAST) == passed
+
+
+def test_min_step_says_how_far_a_metric_must_go(read):
+    reading = read(JsonLines("*"), lines(curve(BOTH, BOTH, OTHER, OTHER)))
+    assert judge([FAST], [reading])[0].message.startswith(
+        "tps stops at step 2, and its rows go on to step 4;"
+    )
+    assert passes(reading, Threshold("tps", at_least=100, min_step=2))
+    assert passes(read(JsonLines("*"), lines([*curve(BOTH, BOTH), {"step": 2, "event": "saved"}])), FAST)
+
+
+@pytest.mark.parametrize("form", ROW_FORMATS)
+@pytest.mark.parametrize("key", ["epoch", "step"])
+def test_a_text_in_every_row_of_a_curve_may_name_the_row(read, form, key):
+    source, write = ROW_FORMATS[form]
+
+    def rows(first):
+        return write([{"arch": "a", key: 9, "tps": first}, {"arch": "b", key: 12, "tps": 900}])
+
+    [result] = judge([FAST], [reading := read(source("*"), rows(10))])
+    assert result.message.startswith("tps{arch=a} is 10 at step 9")
+    assert "by=['arch']" in result.message
+    assert {each.label for each in measure([reading])} >= {"tps"}
+    assert passes(read(source("*"), rows(200)), FAST)
+    assert passes(read(source("*", by=[]), rows(10)), FAST)
+
+
+@pytest.mark.parametrize(
+    ("regex", "text", "limit", "passed"),
+    [
+        (r"(?P<x>[\d.]+)it/s", "[00:01, 5.00it/s]\r[00:09, 2.50s/it]", {"at_least": 0.5}, False),
+        (r"(?P<x>[\d.]+)it/s", "[00:01, 5.00it/s]\r[00:09, 2.50s/it]", {"at_least": 0.4}, True),
+        (r"(?P<x>\S+)it\/s", " 9.00s/it\r 5.00it/s\r 3.00 examples/s", {"at_least": 4}, True),
+        (r"(?P<x>[\d.]+)s/it", "2.00s/it\n4.00it/s", {"at_least": 1}, False),
+        (r"took (?P<x>\S+) ms", "took 900 ms\ntook 1.2 s", {"at_most": 1000}, False),
+        (r"took (?P<x>\S+) ms", "took 900 ms\ntook 1.2 s\ntook 9 steps", {"at_most": 1200}, True),
+        (r"took (?P<x>[\d.]+)\s*s", "took 50s\ntook 2min", {"at_most": 60}, False),
+        (r"mem (?P<x>[\d.]+)MiB", "mem 900MiB\nmem 1.5GiB", {"at_most": 1535}, False),
+        (r"tps (?P<x>[\d.]+)k", "tps 1.5k\ntps 900", {"at_least": 1}, False),
+        (r"tps (?P<x>[\d.]+)k", "tps 1.5k\ntps 1.1M", {"at_least": 1}, True),
+        (r"(?P<x>[\d.]+)k", "1.5k\n0 errors", {"at_least": 1}, True),
+        (r"(?P<x>[\d.]+) tokens", "900 tokens\n1.5k tokens", {"at_most": 1000}, False),
+        (r"took (?P<x>[\d.]+)", "took 900ms\ntook 1.2s", {"at_most": 1000}, False),
+        (r"took (?P<x>[\d.]+)", "took 50s\ntook 2m30s", {"at_most": 60}, False),
+        (r"took (?P<x>[\d.]+) m?s", "took 900 ms\ntook 1.2 s", {"at_most": 1000}, False),
+        (r"(?P<x>[\d.]+)(?:it/s|s/it)", "5.00it/s\n9.00s/it", {"at_least": 4}, False),
+        (r"tps (?P<x>[\d.]+)k?", "tps 900 tok/s\ntps 1.5k tok/s", {"at_most": 1000}, False),
+        (r"took (?P<x>[\d.]+)", "took 2 seconds\ntook 1 second", {"at_most": 1}, True),
+        (r"loss (?P<x>[\d.]+)", "loss 2 k=3\nloss 2 tok/s 9\nloss 1 s/it 2", {"at_most": 1}, True),
+    ],
+)
+def test_a_log_that_changes_its_unit(read, regex, text, limit, passed):
+    assert passes(read(LogPattern(regex, path="*"), text), Threshold("x", **limit)) == passed

@@ -37,15 +37,30 @@ T = TypeVar("T")
 
 
 def judge(check: BaseCheck, evidence: Evidence) -> CheckResult:
-    """Apply a check. Where a log can be read in two ways, it must hold for both."""
+    """Apply a check. Where a log or a table can be read in two ways, it must hold for both."""
     result = check.earned(evidence)
-    if not (doubt := next((reading.doubt for reading in evidence.readings if reading.doubt), None)):
-        return result
-    readings = [replace(r, series=r.otherwise) if r.otherwise else r for r in evidence.readings]
-    if (other := check.earned(replace(evidence, readings=readings))).passed == result.passed:
-        return result
-    failed = other if result.passed else result
-    return failed.model_copy(update={"message": f"{failed.message}; {printable(doubt)}"})
+    for doubt, readings in _other_readings(check, evidence):
+        if (other := check.earned(replace(evidence, readings=readings))).passed != result.passed:
+            failed = other if result.passed else result
+            return failed.model_copy(update={"message": f"{failed.message}; {printable(doubt)}"})
+    return result
+
+
+def _other_readings(check: BaseCheck, evidence: Evidence) -> Iterator[tuple[str, list[Reading]]]:
+    """Yield each other way to read the evidence, after why there is one and how to settle it."""
+    readings = evidence.readings
+    if doubt := next((reading.doubt for reading in readings if reading.doubt), None):
+        yield doubt, [replace(r, series=r.otherwise) if r.otherwise else r for r in readings]
+    if isinstance(check, Check) and (
+        keys := sorted({key for s in evidence.series(check) for key in s.notes})
+    ):
+        yield (
+            f"{keys[0]} differs from row to row: give its source by={keys} if that names them, or by=[] for one curve",
+            [
+                replace(r, series=[p for s in check.among(r.series) for p in s.split_by_notes()])
+                for r in readings
+            ],
+        )
 
 
 def unasked_failures(results: Sequence[CheckResult], readings: Sequence[Reading]) -> list[CheckResult]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,7 @@ class Malformed(Exception):
 class Points:
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
-    step_key: str | None = None
-    unit: str | None = None
+    about: dict[str, Any] = field(default_factory=dict)  # the other fields of its `Series`
 
 
 class PointTable(dict[Key, Points]):
@@ -97,7 +97,7 @@ def series_of(writers: Mapping[str, PointTable], dimension: str) -> list[Series]
     Writers' values are never mixed, or a good one could hide a bad one.
     """
     found = [
-        Series(metric, np.asarray(p.steps), np.asarray(p.values), dict(pairs), p.step_key, p.unit)
+        Series(metric, np.asarray(p.steps), np.asarray(p.values), dict(pairs), **p.about)
         for (metric, pairs), p in merge(writers, dimension).items()
     ]
     unset = {s.metric for s in found if len(s.values) and is_null(s.values[0])}

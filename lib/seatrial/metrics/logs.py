@@ -2,15 +2,18 @@
 
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from itertools import combinations
 from operator import itemgetter
 
 import numpy as np
 
-from seatrial.metrics.files import Decoder, Dimensions, Malformed, Parser, PointTable, as_step, quote
+from seatrial.metrics.files import Decoder, Dimensions, Key, Malformed, Parser, PointTable, as_step, quote
 from seatrial.metrics.patterns import DIGITS, DOUBT, GROUPING, NOT_FINITE, widen, without_doubt
+from seatrial.metrics.units import convert, unit_at
 from seatrial.spec.search import Match, TimedPattern, TooSlow
 from seatrial.spec.series import NULL
 
@@ -41,8 +44,10 @@ class LogParser(Parser):
 
     def __init__(self, regex: str) -> None:
         super().__init__()
-        self._pattern, self._names = TimedPattern(widen(regex), regex), list(re.compile(regex).groupindex)
-        self._sure = TimedPattern(without_doubt(widen(regex)))
+        widened, self._written_units = widen(regex)
+        self._pattern, self._sure = TimedPattern(widened, regex), TimedPattern(without_doubt(widened))
+        self._names = list(re.compile(regex).groupindex)
+        self._units: dict[Key, set[str]] = defaultdict(set)  # those that have followed each series' numbers
         self.doubts, self.doubtful_line = 0, ""  # how many lines nearly fit, and the last of them
         self._otherwise: PointTable | None = None  # the table with those lines, once there are any
         self._takes_magnitude = bool(re.search(r"\)[(?:\[|]*[kKM]", regex))
@@ -102,8 +107,23 @@ class LogParser(Parser):
                     )
             step = as_step(found.pop("step")) if "step" in found else None
             for name, value in found.items():
+                self._require_one_unit([match], name)
                 for table in (self.table,) if self._otherwise is None else (self.table, self._otherwise):
                     table.add(name, step, value, _prefix(match))
+
+    def _require_one_unit(self, matches: list[Match], name: str) -> None:
+        """Refuse numbers in units of different sizes, which no one limit fits."""
+        seen = self._units[name, _prefix(matches[0])]
+        following = {
+            match.string[(end := match.end(name)) : end + 16].partition("\n")[0] for match in matches
+        }
+        seen.update(unit_at(text, 0) for text in following)
+        for one, other in combinations(sorted(seen), 2):
+            if convert(2, one, other) not in (None, 2):
+                raise Malformed(
+                    f"{name} is printed with {one or 'no unit'} and with {other}; "
+                    "put just one of them after its group, and checks hold for the other lines too"
+                )
 
     def _add_doubtful(self, match: Match) -> None:
         """Add a line that nearly fits to the other reading. A word is a `null` there, once the values have begun."""
@@ -113,6 +133,9 @@ class LogParser(Parser):
         for name in found:
             with suppress(Malformed):
                 found[name] = _value(match, name)
+                if wanted := self._written_units.get(name):
+                    converted = convert(found[name], unit_at(match.string, match.end(name)), wanted)
+                    found[name] = found[name] if converted is None else converted
         step = found.pop("step", NULL)
         for name, value in found.items():
             if value is not NULL or (name, dimensions) in table:
@@ -134,6 +157,9 @@ class LogParser(Parser):
                 for dimensions, alike in by_prefix.items()
             }
             steps = {key: _steps(columns.pop("step")) for key, columns in found.items() if "step" in columns}
+            for dimensions, columns in found.items():
+                for name in columns:
+                    self._require_one_unit(by_prefix[dimensions], name)
         except (Malformed, TypeError):  # the latter for an optional group that is absent
             return False
         for dimensions, columns in found.items():

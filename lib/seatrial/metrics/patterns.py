@@ -2,10 +2,12 @@
 
 A pattern is written from a healthy run's first lines. Later ones have `nan`, exponents, other padding and
 grouped thousands, and a line that does not match is skipped in silence. A line that fits only with
-a number of another form, or with a word, may or may not be meant: its match has the group `DOUBT`.
+a number of another form, another unit or a word may or may not be meant: its match has the group `DOUBT`.
 """
 
 import re
+
+from seatrial.metrics import units
 
 DOUBT = "_doubt"
 DIGITS = r"(?:\d+(?:\.\d+|\.(?=[eE][-+]?\d))?|(?<![\w.])\.\d+)"
@@ -26,6 +28,7 @@ _TOKEN = rf"""
   | (?P<wildcard>\.[*+]\??)(?P<word>[A-Za-z]\w*+)(?![*+?{{])
   | \\(?P<earlier>[1-9])(?!\d\d) | \(\?\#[^)]*\) | \\N\{{[^}}]*\}} | \\. | \[\^?\]?(?:\\.|[^\]\\])*\]
   | (?P<open>\((?:\?P<(?P<name>\w+)>|\?<[=!]|(?P<plain>(?!\?)))?) | (?P<close>\))
+  | (?P<text>[A-Za-z\u00b5]++(?:\\?/[A-Za-z]++)?+)(?![*+?{{])
 """
 _TOKENS = re.compile(_TOKEN, re.DOTALL | re.VERBOSE)
 # In a verbose pattern, bare spaces and comments mean nothing.
@@ -34,12 +37,14 @@ _ENDS_IN_BLANKS = re.compile(r"(?:(?:[ \t]|\\[ ts])[*+?]?)+$")
 _ENDS_IN_WILDCARD = re.compile(r"(?:^|(?:(?<!\\)\.|\]|\\[DW])[*+]\??)(?:\(\?:|\(|\\b)*$")
 
 
-def widen(regex: str) -> str:
-    """Return a pattern whose spaces take any blanks, and whose numbers take any padding and spelling."""
+def widen(regex: str) -> tuple[str, dict[str, str]]:
+    """Return a pattern that takes any blanks and any spelling of a number, and the unit after each metric."""
     if re.compile(regex).flags & re.VERBOSE:
         regex = _VERBOSE_TOKENS.sub(lambda token: "" if token["ignored"] else token[0], regex)
     groups: list[re.Match[str]] = []  # those that are open
     numbered: list[str] = []  # each group gets a name, since `DOUBT` would shift their numbers
+    ends: dict[int, re.Match[str]] = {}  # each metric's opening, by where its group ends
+    written: dict[str, str] = {}
 
     def rewrite(token: re.Match[str]) -> str:
         before, after = regex[: token.start()], regex[token.end() :]
@@ -47,6 +52,8 @@ def widen(regex: str) -> str:
             opened = groups.pop() if groups else None
             if not (opened and opened["name"]):
                 return ")"
+            if opened["name"] != "step":
+                ends[token.end()] = opened
             own = regex[opened.end() : token.start()]
             others = _other_spellings(regex[: opened.start()], own, after, opened["name"] != "step")
             return f"|{others}){_padding_after(after)})"
@@ -62,12 +69,18 @@ def widen(regex: str) -> str:
             return token[0]  # a look-behind must keep its width
         if word := token["word"]:  # `.*loss` takes `z_loss` only on a line with no `loss` of its own
             return rf"(?:{token[0]}(?<![\w/]{word})|{token[0]})"
+        unit = (token["text"] or "").replace("\\", "")
+        if units.UNIT.fullmatch(unit) and (opened := ends.get(len(_ENDS_IN_BLANKS.sub("", before)))):
+            written[opened["name"]] = unit
+            # Only other text can show that a number with no magnitude is meant.
+            bare = r"|(?![.,]?\d)" if unit in units.MAGNITUDES and (opened.start() or after) else ""
+            return rf"(?:{unit}|(?P<{DOUBT}>(?:{units.alternatives(unit)}{bare})(?![A-Za-z/])))"
         if token["number"]:
             others = _other_spellings(before, token[0], after, False)
             return f"{_padding_before(before)}(?:{token[0]}|{others}){_padding_after(after)}"
         return _blanks(token, before, after) if token["blanks"] else token[0]
 
-    return _TOKENS.sub(rewrite, regex)
+    return _TOKENS.sub(rewrite, regex), written
 
 
 def _blanks(token: re.Match[str], before: str, after: str) -> str:
@@ -111,7 +124,7 @@ def _other_spellings(before: str, own: str, after: str, is_metric: bool) -> str:
         return "|".join(forms)  # it picks some steps, or one rank
     # Its own form, with a sign, grouped thousands or an exponent, is in no doubt.
     has_own = rf"(?=[-+]?(?:\d+{GROUPING})*(?:{own}))"
-    doubtful = [_NUMBER, _NO_VALUE, r"\b(?i:tensor|array)\(\S+"]
+    doubtful = [rf"{_NUMBER}(?:[kKM]\b)?", _NO_VALUE, r"\b(?i:tensor|array)\(\S+"]
     if _ENDS_IN_WILDCARD.search(label):  # there, a number's form is what picks it from among the others
         forms += [rf"[-+]?{DIGITS}[eE][-+]?\d+", rf"{has_own}(?<![\w-])[-+]{DIGITS}"]
     else:

@@ -7,13 +7,13 @@ import unicodedata
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.metrics.files import MAX_SERIES, Dimensions, Malformed, Points, PointTable, as_step, quote
+from seatrial.metrics.files import MAX_SERIES, Dimensions, Malformed, PointTable, as_step, quote
 from seatrial.spec.errors import suggest
 from seatrial.spec.series import NULL, ROW, shared_metrics
 
@@ -101,6 +101,37 @@ class _Column:
     def only(self, rows: Mask) -> "_Column":
         return _Column(np.where(rows, self.codes, -1), self.texts)
 
+    def varies_in(self, rows: Integers) -> bool:
+        """Return whether all these rows have a text, and not the same one."""
+        return bool(0 <= self.codes[rows].min() < self.codes[rows].max())
+
+    def texts_in(self, rows: Integers) -> NDArray[np.object_]:
+        return np.array([self.texts[code] for code in self.codes[rows].tolist()], object)
+
+
+@dataclass
+class _Shapes:
+    """The metrics that each row has. They tell a trainer's rows of training, evaluation and summary apart."""
+
+    metrics: list[frozenset[str]]
+    codes: Integers  # each row's index into them
+    curves: Integers  # a number that the rows of one curve share
+
+    def overdue_at(self, own: Integers, steps: Integers | None) -> int | None:
+        """Return the last step, if more rows like a metric's own follow its last than ever came before a value.
+
+        A row is like them if it has no metric that they never have.
+        """
+        beside = frozenset().union(*(self.metrics[code] for code in np.unique(self.codes[own])))
+        is_alike = np.array([metrics <= beside for metrics in self.metrics])[self.codes]
+        alike = np.flatnonzero(is_alike & (self.curves == self.curves[own[-1]]))
+        longest_gap = np.diff(np.searchsorted(alike, own), prepend=-1).max() - 1
+        later = alike[alike > own[-1]]
+        at = (
+            len(own) + np.arange(len(later)) if steps is None else steps[later][steps[later] > steps[own[-1]]]
+        )
+        return int(at[-1]) if len(at) > max(longest_gap, 0) else None
+
 
 def _groups(columns: Iterable[Integers], count: int) -> Integers:
     """Return a number for each row, which rows share if they are equal in all the columns."""
@@ -134,6 +165,8 @@ class Rows:
         self._stepped, self._guessed = bytearray(), bytearray()
         self._outer, self._outer_rows = outer, array("q")  # the rows that hold these lists
         self._names: dict[str, _Column] = {}
+        self._shapes: dict[frozenset[str], int] = {}  # a number for each set of metrics that a row has had
+        self._shape_of_row = array("q")
         self._numeric: set[str] = set()
         self._settings: set[str] = set()  # the keys of `_texts` that hold no text, and name rows last
 
@@ -154,6 +187,7 @@ class Rows:
         self._guessed.append(given is None)
         self._outer_rows.extend([self._outer.count] if self._outer else ())
         self._add_steps(row)
+        metrics = []
         for name, value in row.items():
             number = to_number(value)
             if isinstance(value, str) or (number is not None and name.lower() in NAMES):
@@ -171,6 +205,7 @@ class Rows:
                 self._settings.add(name)
             if number is not None:
                 self._numeric.add(name)
+                metrics.append(name)
             if number is not None or value is None:  # null is also how JavaScript and orjson write NaN
                 self.table.add(name, self.count, NULL if number is None else number)
             elif name not in self.skipped:
@@ -180,6 +215,10 @@ class Rows:
                     f"{quote(name)} is a number in one row and {self.skipped[name]} in another; "
                     "write a number, or leave it out"
                 )
+        self._end_row(metrics)
+
+    def _end_row(self, metrics: Iterable[str] = ()) -> None:
+        self._shape_of_row.append(self._shapes.setdefault(frozenset(metrics), len(self._shapes)))
         self.count += 1
 
     def _add_steps(self, row: dict[str, Any]) -> None:
@@ -223,6 +262,9 @@ class Rows:
         results = {names[group] for group in np.unique(groups[~stepped]).tolist()} - {()}
         held = {} if growing else self._metrics_by_name(groups, names, stepped)
         units = [column for key, column in texts.items() if _UNIT_KEY.search(key)]
+        guessed = stepped & np.array(self._guessed, bool)
+        notes = {k: c.only(guessed) for k, c in texts.items() if k not in self._settings and len(c.texts) > 1}
+        shapes = _Shapes(list(self._shapes), np.array(self._shape_of_row), groups * 2 + stepped)
         table = PointTable()
         for (metric, _), points in self.table.items():
             rows, values = np.array(points.steps, np.int64), np.array(points.values)
@@ -232,10 +274,20 @@ class Rows:
             parts = np.split(order, np.flatnonzero(np.diff(groups[rows[order]])) + 1)
             found = {names[groups[rows[part[0]]]]: part for part in sorted(parts, key=lambda part: part[0])}
             for dimensions, part in found.items():
-                series = table[metric, dimensions]
-                self._fill(series, rows[part], values[part], steps)
-                used = {c.texts[code] for c in units for code in np.unique(c.codes[rows[part]]) if code >= 0}
-                series.unit = ", ".join(sorted(used)) or None
+                own, series = rows[part], table[metric, dimensions]
+                key = self._step_key(own, steps)
+                at = np.arange(len(own))
+                series.steps.frombytes(
+                    (np.where(steps[key][own] == _NO_STEP, at, steps[key][own]) if key else at).tobytes()
+                )
+                series.values.frombytes(values[part].tobytes())
+                used = {c.texts[code] for c in units for code in np.unique(c.codes[own]) if code >= 0}
+                series.about = {
+                    "step_key": None if key == "step" else key,
+                    "unit": ", ".join(sorted(used)) or None,
+                    "notes": {name: c.texts_in(own) for name, c in notes.items() if c.varies_in(own)},
+                    "overdue_at": partial(shapes.overdue_at, own, steps.get(key or "")),
+                }
             curves = [dimensions for dimensions, part in found.items() if stepped[rows[part[0]]]]
             shared = shared_metrics(metric, held.values()) if held.keys() - found.keys() else set()
             bare = [
@@ -268,7 +320,7 @@ class Rows:
             self._stepped.append(False)
             self._guessed.append(False)
             self._outer_rows.append(row)
-            self.count += 1
+            self._end_row()
 
     def _find_names(self, texts: Mapping[str, _Column], stepped: Mask, steps: Integers | None) -> list[str]:
         """Find the columns that tell rows apart, and return those that stay only where they are needed."""
@@ -337,17 +389,13 @@ class Rows:
             sorted((key, c.texts[c.codes[row]]) for key, c in self._names.items() if c.codes[row] >= 0)
         )
 
-    def _fill(self, points: Points, rows: Integers, values: Any, steps: Mapping[str, Integers]) -> None:
-        """Take the step's own key if any of the rows has it, or else the first fallback that all have."""
-        chosen = np.arange(len(rows))
+    def _step_key(self, rows: Integers, steps: Mapping[str, Integers]) -> str | None:
+        """Return the step's own key if any of the rows has it, or else the first fallback that all have."""
         for key, column in steps.items():
             present = column[rows] != _NO_STEP
             if present.any() if key == self._step else present.all():
-                chosen = np.where(present, column[rows], chosen)
-                points.step_key = None if key == "step" else key
-                break
-        points.steps.frombytes(chosen.tobytes())
-        points.values.frombytes(values.tobytes())
+                return key
+        return None
 
 
 def _lacking(

@@ -44,7 +44,7 @@ class BaseCheck(Spec):
 class Check(BaseCheck):
     """A check of one metric. A subclass has a `kind`, under which an entry point names it, and `judge`.
 
-    If it has the fields `where` and `skip_first`, they mean what they do in `Threshold`.
+    If it has the fields `where`, `skip_first` and `min_step`, they mean what they do in `Threshold`.
     """
 
     metric: str = Field(min_length=1)
@@ -85,7 +85,18 @@ class Check(BaseCheck):
                 if (index := series.first_not_finite()) is not None:
                     message = f"{series.describe(index)}; it must be finite"
                     return result_for(self.metric, False, message, float(series.values[index]))
-        return self._with_files_left_out(result, evidence.readings) if result.passed else result
+        if not result.passed:
+            return result
+        return self._stopped(self.among(named)) or self._with_files_left_out(result, evidence.readings)
+
+    def _stopped(self, picked: "list[Series]") -> CheckResult | None:
+        """Return a failure if a series stops before its rows do, unless `min_step` says how far it must go."""
+        for series in picked if getattr(self, "min_step", None) is None else ():
+            if series.overdue_at and (end := series.overdue_at()) is not None:
+                found = f"{series.label} stops at step {series.steps[-1]}, and its rows go on to step {end}"
+                fix = "if that is meant, give a Threshold min_step=, or log it in rows of its own"
+                return result_for(self.metric, False, f"{found}; {fix}")
+        return None
 
     def _with_files_left_out(self, result: CheckResult, readings: "Sequence[Reading]") -> CheckResult:
         """Fail a pass if a file was meant to have the metric and lacks it. Name any other that has none."""

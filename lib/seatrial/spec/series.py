@@ -42,6 +42,10 @@ class Series:
     dimensions: dict[str, str] = field(default_factory=dict)
     step_key: str | None = None  # the key that gave the steps, if it was not `step`
     unit: str | None = None
+    # Of a file of rows, as it was read: the texts that every value has beside it, and that differ,
+    notes: Mapping[str, NDArray[np.object_]] = field(default_factory=dict, compare=False)
+    # and a function for the step to which its rows go on without it, if it has stopped.
+    overdue_at: Callable[[], int | None] | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
@@ -60,6 +64,21 @@ class Series:
     def without_nulls(self) -> "Series":
         kept = self.values.view(np.int64) != _NULL_BITS
         return replace(self, steps=self.steps[kept], values=self.values[kept])
+
+    def split_by_notes(self) -> list["Series"]:
+        """Return the series that it would be if its notes named its rows."""
+        rows = defaultdict(list)
+        for row, texts in enumerate(zip(*self.notes.values(), strict=True)):
+            rows[texts].append(row)
+        return [
+            Series(
+                self.metric,
+                self.steps[own],
+                self.values[own],
+                self.dimensions | dict(zip(self.notes, texts, strict=True)),
+            )
+            for texts, own in rows.items()
+        ] or [self]
 
     def numbered(self) -> "Series":
         """Number the values by position if all have one step, as PyTorch/XLA writes them."""
