@@ -67,10 +67,9 @@ def paired_checks(test: Test) -> list[NoRegression]:
 
 def values(check: NoRegression, result: Result) -> dict[object, Measurement]:
     """Return the series that a check picks, by what lasts of their names from run to run."""
-    picked = [each for each in result.measurements if check.picks(each.metric, each.dimensions)]
     return {
         (each.label if check.by is None else tuple(map(each.dimensions.get, check.by)), each.unit): each
-        for each in picked
+        for each in check.among(result.measurements)
     }
 
 

@@ -43,6 +43,7 @@ _WHY = {
 }
 
 Key = tuple[str | None, ...]  # the values of the dimensions that identify a series across nights
+ByKey = dict[Key, list[Measurement]]
 
 
 class NoRegression(Check):
@@ -255,7 +256,7 @@ def check_regression(
     check: NoRegression, tonight: Sequence[Measurement], past: Sequence[Result] | None, trial: bool = False
 ) -> CheckResult:
     """Return the result of the worst series. `past` is one result a night, oldest first, or None if unread."""
-    picked = _pick(check, tonight)
+    picked = check.among(tonight)
     if problem := _problem(check, tonight, picked):
         return result_for(check.metric, False, problem)
     if past is None:
@@ -264,19 +265,17 @@ def check_regression(
     # Dimensions that only earlier nights have are ignored, as xlml adds its own.
     names = sorted({name for m in picked for name in m.dimensions}) if check.by is None else check.by
     past = [night for night in past if ran_to_the_end(night)]
-    if change := _changed_unit(check, names, picked, past):
+    last = _last_good(check, past)
+    before = _by_key(check, names, last) if last else {}
+    if change := _changed_unit(names, picked, before):
         return result_for(check.metric, False, change)
     baselines = _replay(check, names, {_key(series, names): series.unit for series in picked}, past)
     judged = [(series, baselines[_key(series, names)].judge(series.value, trial)) for series in picked]
     results = [(_severity(series, each), _describe(check, series, each)) for series, each in judged]
     _, worst = max(results, key=lambda pair: pair[0])
-    if worst.passed and (change := _changed_series(check, names, picked, past)):
+    if worst.passed and last and (change := _changed_series(names, picked, before, last.date)):
         return result_for(check.metric, False, change, worst.value)
     return worst.model_copy(update={"message": with_tally(worst, [result for _, result in results])})
-
-
-def _pick(check: NoRegression, measurements: Sequence[Measurement]) -> list[Measurement]:
-    return [m for m in measurements if check.picks(m.metric, m.dimensions)]
 
 
 def _problem(check: NoRegression, tonight: Sequence[Measurement], picked: list[Measurement]) -> str | None:
@@ -300,9 +299,9 @@ def _key(series: Measurement, names: Sequence[str]) -> Key:
     return tuple(map(series.dimensions.get, names))
 
 
-def _by_key(check: NoRegression, names: Sequence[str], night: Result) -> dict[Key, list[Measurement]]:
+def _by_key(check: NoRegression, names: Sequence[str], night: Result) -> ByKey:
     found = defaultdict(list)
-    for series in _pick(check, night.measurements):
+    for series in check.among(night.measurements):
         found[_key(series, names)].append(series)
     return found
 
@@ -338,13 +337,10 @@ def _replay(
 
 def _last_good(check: NoRegression, past: Sequence[Result]) -> Result | None:
     good = (night for night in reversed(past) if night.passed or _accepted(check, night))
-    return next((night for night in good if _pick(check, night.measurements)), None)
+    return next((night for night in good if check.among(night.measurements)), None)
 
 
-def _changed_unit(
-    check: NoRegression, names: Sequence[str], picked: list[Measurement], past: Sequence[Result]
-) -> str | None:
-    before = _by_key(check, names, last) if (last := _last_good(check, past)) else {}
+def _changed_unit(names: Sequence[str], picked: list[Measurement], before: ByKey) -> str | None:
     for series in picked:
         for earlier in before.get(_key(series, names), ()):
             if earlier.unit not in (None, series.unit):
@@ -354,19 +350,17 @@ def _changed_unit(
 
 
 def _changed_series(
-    check: NoRegression, names: Sequence[str], picked: list[Measurement], past: Sequence[Result]
+    names: Sequence[str], picked: list[Measurement], before: ByKey, date: dt.date
 ) -> str | None:
     """Return a message if a series of the last good night is gone, since its successor has no history."""
-    if not (last := _last_good(check, past)):
-        return None
-    keys, before = {_key(series, names) for series in picked}, _by_key(check, names, last)
+    keys = {_key(series, names) for series in picked}
     gone = [found[0] for key, found in before.items() if key not in keys or len({m.value for m in found}) > 1]
     if not gone:
         return None
     accept = "if that is meant, run `seatrial accept`"
     if not (new := [m for m in picked if _key(m, names) not in before or len(before[_key(m, names)]) > 1]):
-        return f"{gone[0].label} is missing, and was there on {last.date}; {accept}"
-    message = f"{new[0].label} has no history: on {last.date} the series was {gone[0].label}; {accept}"
+        return f"{gone[0].label} is missing, and was there on {date}; {accept}"
+    message = f"{new[0].label} has no history: on {date} the series was {gone[0].label}; {accept}"
     lasting = [name for at, name in enumerate(names) if {k[at] for k in keys} & {k[at] for k in before}]
     if len(lasting) < len(names) and len({_key(series, lasting) for series in picked}) == len(picked):
         message += f", or, if a dimension is new each night, name those that last with by={lasting}"

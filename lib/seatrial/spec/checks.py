@@ -1,8 +1,8 @@
 """The bases of the checks that a test applies. Seatrial's own are in `judge/`."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -10,12 +10,14 @@ from seatrial.spec.base import Spec, given
 from seatrial.spec.errors import suggest
 from seatrial.spec.functions import as_function
 from seatrial.spec.registry import Registry
-from seatrial.spec.result import CheckResult
+from seatrial.spec.result import CheckResult, Measurement
 from seatrial.spec.sources import Source
 from seatrial.spec.text import one_line
 
 if TYPE_CHECKING:
     from seatrial.spec.series import Evidence, Reading, Series
+
+Named = TypeVar("Named", "Series", Measurement)
 
 
 class BaseCheck(Spec):
@@ -116,8 +118,8 @@ class Check(BaseCheck):
     def picks(self, metric: str, dimensions: dict[str, str]) -> bool:
         return metric == self.metric and getattr(self, "where", {}).items() <= dimensions.items()
 
-    def among(self, curves: "list[Series]") -> "list[Series]":
-        return [series for series in curves if self.picks(series.metric, series.dimensions)]
+    def among(self, found: Iterable[Named]) -> list[Named]:
+        return [each for each in found if self.picks(each.metric, each.dimensions)]
 
     def warm_up(self, *sources: Source) -> int:
         """Return how many first values of these sources' series it leaves out."""

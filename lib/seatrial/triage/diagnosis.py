@@ -124,7 +124,7 @@ def examine(
     finding = _finding(find_root_cause(Matches([], [], {}), Ending(exit_code, reason), None))
     for name, chunks in logs.items():
         script = (scripts or {}).get(name)
-        evidence = gather(table, table.scan(chunks, passed or ()), script)
+        evidence = gather(table, *table.scan(chunks, passed or ()), script)
         hits = [hit for hit in evidence.hits if not (has_backend and _needs_the_backend(hit))]
         if timed_out or best:
             hits = [hit for hit in hits if _is_independent(hit, evidence)]
@@ -220,14 +220,9 @@ def _cut(data: bytes, limit: int) -> str:
 
 
 def _chunks(log: Log) -> Iterable[bytes]:
-    batch = bytearray()
     for piece in [log] if isinstance(log, str | bytes) else log:
         for start in range(0, len(piece), _CHUNK):
             part = piece[start : start + _CHUNK]
-            batch += part if isinstance(part, bytes) else part.encode(errors="replace")
-            if len(batch) >= _CHUNK:
-                yield bytes(batch)
-                batch.clear()
-        if not batch.endswith(b"\n"):
-            batch += b"\n"
-    yield bytes(batch)
+            yield part if isinstance(part, bytes) else part.encode(errors="replace")
+        if piece[-1:] not in ("", "\n", b"", b"\n"):
+            yield b"\n"

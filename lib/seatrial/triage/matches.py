@@ -13,7 +13,7 @@ from typing import Literal
 from seatrial.spec.outcome import ScriptEnd
 from seatrial.triage import patterns
 from seatrial.triage.patterns import Pattern, Priority
-from seatrial.triage.scan import Line, PatternTable, ScannedLog, contains, is_exception
+from seatrial.triage.scan import Line, PatternTable, contains, is_exception
 
 _CONNECTIONS = (
     patterns.HTTP_STATUS,
@@ -85,22 +85,22 @@ def pattern_of(hit: Line) -> Pattern:
     return hit.pattern
 
 
-def gather(table: PatternTable, scan: ScannedLog, script: ScriptEnd | None) -> Matches:
+def gather(table: PatternTable, hits: list[Line], tail: list[Line], script: ScriptEnd | None) -> Matches:
     """Return the evidence in a scanned log. `script` is what bash reported when the script failed."""
-    indexes = "".join(hit.message for hit in scan.hits if hit.pattern is patterns.PACKAGE_INDEX)
-    has_details = any(hit.message.startswith("E  ") for hit in scan.hits)
+    indexes = "".join(hit.message for hit in hits if hit.pattern is patterns.PACKAGE_INDEX)
+    has_details = any(hit.message.startswith("E  ") for hit in hits)
     hits = [
         replace(hit, pattern=pattern)
-        for hit in scan.hits
+        for hit in hits
         if hit.pattern is not patterns.PACKAGE_INDEX and (pattern := _reclassify(table, hit, has_details))
     ]
     hits = _explain_missing_packages(hits)
     chains = _chains(hits)
     hits = [
-        replace(hit, pattern=_assign_blame(hit, chains[hit.offset], scan, indexes, script)) for hit in hits
+        replace(hit, pattern=_assign_blame(hit, chains[hit.offset], tail, indexes, script)) for hit in hits
     ]
     hits = [hit for hit in hits if hit.pattern is not patterns.TRANSFER_BROKE]
-    return Matches(hits, scan.tail, _chains(hits))
+    return Matches(hits, tail, _chains(hits))
 
 
 def _reclassify(table: PatternTable, hit: Line, has_details: bool) -> Pattern | None:
@@ -176,7 +176,7 @@ def _chains(hits: list[Line]) -> dict[int, list[Line]]:
 
 
 def _assign_blame(
-    hit: Line, chain: list[Line], scan: ScannedLog, indexes: str, script: ScriptEnd | None
+    hit: Line, chain: list[Line], tail: list[Line], indexes: str, script: ScriptEnd | None
 ) -> Pattern:
     """Return the line's pattern, with the blame that its context shows."""
     pattern = pattern_of(hit)
@@ -184,11 +184,11 @@ def _assign_blame(
         return patterns.WRAPPER  # the exception that follows says what became of the child
     if pattern is patterns.STORAGE_FAILED and any(map(_TERMINAL.search, hit.frames)):
         return patterns.EXCEPTION
-    if pattern is patterns.DEVICE_IN_USE and _holder_is_own(hit, scan, script):
+    if pattern is patterns.DEVICE_IN_USE and _holder_is_own(hit, tail, script):
         return _OWN_PROCESS
     if pattern is patterns.CRASHED and any("(most recent call first)" in line for line in hit.below[:3]):
         return replace(pattern, blame="test")  # faulthandler shows the program's own stack
-    if pattern.cause in ("hang", "network") and pattern.blame == "unclear" and _peer_finished(hit, scan):
+    if pattern.cause in ("hang", "network") and pattern.blame == "unclear" and _peer_finished(hit, tail):
         return replace(
             pattern, cause="hang" if pattern.cause == "hang" else "code", blame="test", retry=False
         )
@@ -221,9 +221,9 @@ def _is_http_client(hit: Line, chain: list[Line]) -> bool:
     return any(re.search(r"urllib|http", line.message, re.IGNORECASE) for line in (hit, *chain))
 
 
-def _peer_finished(hit: Line, scan: ScannedLog) -> bool:
+def _peer_finished(hit: Line, tail: list[Line]) -> bool:
     """Return whether another rank had just finished, which leaves this one waiting by the program's mistake."""
-    earlier = [line for line in scan.tail if line.offset < hit.offset][-25:]
+    earlier = [line for line in tail if line.offset < hit.offset][-25:]
     for line in reversed(earlier):
         text = line.text[:200].decode(errors="replace").rstrip()
         if _RANK_FINISHED.search(text):
@@ -233,17 +233,17 @@ def _peer_finished(hit: Line, scan: ScannedLog) -> bool:
     return False
 
 
-def _holder_is_own(hit: Line, scan: ScannedLog, script: ScriptEnd | None) -> bool:
+def _holder_is_own(hit: Line, tail: list[Line], script: ScriptEnd | None) -> bool:
     """Return whether the process that holds the accelerator is one of the test's."""
     holder = re.search(r"in use by (?:process|pid)\D{0,12}(\d{1,10})", hit.message)
     if holder and script:
         return script.started(int(holder[1]))
     if any(map(_CHILD_PROCESS.search, hit.frames)):
         return True  # the parent took the device before it started this child
-    named = re.compile(rb"(?i)(pid|process)\W{0,3}%s\b" % holder[1].encode()) if holder else None
-    return bool(named) and any(
-        named and named.search(line.text) and b"in use" not in line.text for line in scan.tail
-    )
+    if not holder:
+        return False
+    named = re.compile(rb"(?i)(pid|process)\W{0,3}%s\b" % holder[1].encode())
+    return any(named.search(line.text) and b"in use" not in line.text for line in tail)
 
 
 # "own": the test's own server. "service": a package index, git server, model hub or cloud API.
@@ -291,7 +291,7 @@ def endpoint_of(hit: Line, chain: Sequence[Line], indexes: str, command: str) ->
         return "peer"
     messages = [hit.message, hit.exception, *(link.message for link in chain)]
     frames = [frame for line in (hit, *chain) for frame in line.frames if frame.lstrip().startswith("File ")]
-    first = min(hit, *chain, key=lambda line: line.offset) if chain else hit
+    first = min([hit, *chain], key=lambda line: line.offset)
     earlier = (
         first.above[len(first.frames) + 1 :][:2] if first.frames and first.exception else first.above[:5]
     )

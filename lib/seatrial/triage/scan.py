@@ -184,14 +184,6 @@ BLOCK_BYTES = 1 << 16  # smaller chunks are joined, so that a line's context is 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,20}[a-zA-Z]")
 
 
-@dataclass(frozen=True)
-class ScannedLog:
-    """The lines of one log that matched a pattern, and its last lines."""
-
-    hits: list[Line]
-    tail: list[Line]
-
-
 @lru_cache(maxsize=32)
 def compiled(regex: str) -> Any:
     """Return a case-insensitive RE2 expression for searching bytes."""
@@ -207,18 +199,7 @@ class PatternTable:
     """A site's rules and the built-in patterns, compiled to be searched at once."""
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
-        own = [
-            Pattern(
-                rule.cause,
-                rule.blame,
-                rule.retry,
-                Priority.CAUSE,
-                rule.pattern,
-                in_warnings=True,
-                from_site=True,
-            )
-            for rule in rules
-        ]
+        own = [Pattern(r.cause, r.blame, r.retry, Priority.CAUSE, r.pattern, from_site=True) for r in rules]
         self._patterns = [*own, *PATTERNS]
         self._any = compiled("|".join(f"(?:{pattern.regex})" for pattern in self._patterns))
         self._each = re2.Set.SearchSet(search_options())
@@ -243,8 +224,8 @@ class PatternTable:
             return pattern
         return None if harmless in found or (warning in found and not pattern.in_warnings) else pattern
 
-    def scan(self, chunks: Iterable[bytes], known: Container[bytes] = ()) -> ScannedLog:
-        """Read a log. A line in `known` is not a hit, but for pip's list of indexes, which is only context."""
+    def scan(self, chunks: Iterable[bytes], known: Container[bytes] = ()) -> tuple[list[Line], list[Line]]:
+        """Return a log's hits and its last lines. A line in `known` is no hit, but for pip's list of indexes."""
         first: dict[Pattern, list[Line]] = {}
         latest: dict[Pattern, deque[Line]] = {}
         tail: deque[Line] = deque(maxlen=TAIL_LINES)
@@ -271,7 +252,7 @@ class PatternTable:
             tail.extend(_last_lines(block, offset))
             offset, previous = offset + len(block), block[-CONTEXT_BYTES:]
         hits = chain(*first.values(), *latest.values())
-        return ScannedLog(sorted(hits, key=lambda hit: hit.offset), list(tail))
+        return sorted(hits, key=lambda hit: hit.offset), list(tail)
 
 
 table_for = lru_cache(maxsize=4)(PatternTable)
