@@ -30,13 +30,12 @@ def following(source, folder, since=None):
     ("source", "data"),
     [
         (JsonLines("*"), ROWS.encode("utf-8-sig")),
-        (JsonLines("*"), ROWS.encode("utf-16")),
         (LogPattern(r"loss: (?P<loss>[\d.]+)"), LOG.encode()),
         (LogPattern(r"loss: (?P<loss>[\d.]+)", path="tfevents"), LOG.encode()),
         (Csv("*"), b"epoch,loss\r\n1,3\r\n2,nan\r\n"),
         (TensorBoard("."), loss(0, 3) + event(tag="other", simple_value=1) + loss(1, math.inf)),
     ],
-    ids=["rows", "wide rows", "log", "log file", "table", "events"],
+    ids=["rows", "log", "log file", "table", "events"],
 )
 def test_a_file_that_grows_by_bytes_ends_as_judging_reads_it(tmp_path, source, data):
     follower, logs = following(source, tmp_path), {"host-0": f"{tmp_path}/tfevents"}

@@ -37,7 +37,7 @@ def found(reading):
     [
         (TABLE, "utf-8"),
         (TABLE.replace("\n", "\r\n\r\n"), "utf-8-sig"),
-        (TABLE.replace(",", "\t"), "utf-16"),
+        (TABLE.replace(",", "\t"), "utf-8"),
         (TABLE.replace(",", ";"), "utf-8"),
         ("sep=;\n" + TABLE.replace(",", ";").replace(".", ",").replace("1234", "1.234"), "utf-8"),
         (TABLE.replace(",", ",   ").replace("step", " Step").strip(), "utf-8"),
@@ -94,6 +94,11 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text, encoding):
 )
 def test_rows_become_series(read, kind, text, expected):
     assert found(read(kind, text)) == expected
+
+
+@pytest.mark.parametrize(("kind", "text"), [(Csv, TABLE), (JsonLines, '{"a": 1}'), (Json, '{"a": 1}')])
+def test_text_that_is_not_utf_8_is_refused(read, kind, text):
+    assert "save it as UTF-8" in read(kind, text, encoding="utf-16").problem
 
 
 def test_step_names_the_key(read):

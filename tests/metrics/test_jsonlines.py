@@ -27,7 +27,6 @@ def found(reading):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
-        (CLEAN, "utf-16"),
         (CLEAN.replace("{", "\ufeff{"), "utf-8"),
         (CLEAN.replace("\n", " \r\n\r\n"), "utf-8"),
         (CLEAN.replace("\n", "\r").strip(), "utf-8"),

@@ -52,7 +52,6 @@ def test_a_number_is_read_whole_whatever_the_group_takes(read, value, style, gro
         (NAIVE, "loss: 2.5.\nloss: information\nloss: \u22123", "2.5 -3.0"),
         (NAIVE, "loss: 3\rloss: 2\r\nloss: \x1b[1;32m1\x1b[0m", "3.0 2.0 1.0"),
         (NAIVE, b"\xff caf\xe9 loss: 3", "3.0"),
-        (NAIVE, "loss: 3".encode("utf-16"), "3.0"),
         (NAIVE, "loss: 12,345.5\nloss: 1,000,000\nloss: 1_000", "12345.5 1000000.0 1000.0"),
         (NAIVE, "loss:\u00a01\u00a0234.5", "1234.5"),
         (NAIVE, "loss: 0.5,0.7", "0.5"),

@@ -179,22 +179,9 @@ def read_document(url: str) -> bytes:
     return bytes(data)
 
 
-class Decoder:
-    """Decodes UTF-8, or UTF-16 with a BOM, chunk by chunk. CRLF and CR become LF, and bad bytes `\\xe9`."""
-
-    def __init__(self) -> None:
-        self._start = b""
-        self._decoder: io.IncrementalNewlineDecoder | None = None
-
-    def decode(self, chunk: bytes, final: bool = False) -> str:
-        if not self._decoder:
-            chunk = self._start = self._start + chunk
-            if len(chunk) < 2 and not final:
-                return ""
-            wide = chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")("backslashreplace")
-            self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
-        return self._decoder.decode(chunk, final)
+def text_decoder() -> io.IncrementalNewlineDecoder:
+    """Return a decoder of UTF-8 in chunks. CRLF and CR become LF, and bad bytes `\\xe9`."""
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("backslashreplace"), True)
 
 
 class NumberedLines:
@@ -202,7 +189,7 @@ class NumberedLines:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._decoder = Decoder()
+        self._decoder = text_decoder()
         self._held = ""
         self._count = 0
 
@@ -215,6 +202,8 @@ class NumberedLines:
         for number, line in (*numbered[:1], (self._count + 1, self._held)):
             if len(line) > MAX_LINE:
                 raise Malformed(f"{self._url}, line {number}: it is over {MAX_LINE:,} characters; split it")
+            if number == 1 and "\0" in line[:16]:
+                raise Malformed(f"{self._url} is not UTF-8 text; save it as UTF-8")
         return numbered
 
 

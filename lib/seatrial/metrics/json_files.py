@@ -9,7 +9,6 @@ from typing import Any
 
 from seatrial.metrics.files import (
     MAX_SERIES,
-    Decoder,
     Malformed,
     NumberedLines,
     Parser,
@@ -17,6 +16,7 @@ from seatrial.metrics.files import (
     merge,
     quote,
     read_document,
+    text_decoder,
 )
 from seatrial.metrics.rows import Rows, pop_key, require_keys, to_label, to_number
 from seatrial.spec.series import NULL, is_null
@@ -119,7 +119,7 @@ class JsonParser(Parser):
     def read(self, url: str, chunks: Iterable[bytes], final: bool) -> None:
         if not final:  # a document is whole only at the end
             return
-        self._text = Decoder().decode(read_document(url), final=True)
+        self._text = text_decoder().decode(read_document(url), final=True)
         try:
             if self._text.count(",") > MAX_VALUES:
                 raise Malformed(f"it has over {MAX_VALUES:,} values; write less to it, or use JSON Lines")
@@ -138,9 +138,8 @@ class JsonParser(Parser):
                 self.table, self.skipped = lines.finish(), lines.skipped
                 return
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise Malformed(
-                f"{url}, line {error.lineno}: it is not JSON ({cause}); correct the file"
-            ) from None
+            fix = "save it as UTF-8" if "\0" in error.doc[:16] else "correct the file"
+            raise Malformed(f"{url}, line {error.lineno}: it is not JSON ({cause}); {fix}") from None
         except Malformed as error:
             raise Malformed(f"{url}: {error}") from None
         except (RecursionError, ValueError):

@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from seatrial.metrics.files import Decoder, Dimensions, Key, Malformed, Parser, PointTable, as_step, quote
+from seatrial.metrics.files import Dimensions, Malformed, Parser, PointTable, as_step, quote, text_decoder
 from seatrial.metrics.patterns import DIGITS, DOUBT, GROUPING, NOT_FINITE, widen, without_doubt
 from seatrial.metrics.units import convert, unit_at
 from seatrial.spec.search import Match, TimedPattern, TooSlow
@@ -47,11 +47,11 @@ class LogParser(Parser):
         widened, self._written_units = widen(regex)
         self._pattern, self._sure = TimedPattern(widened, regex), TimedPattern(without_doubt(widened))
         self._names = list(re.compile(regex).groupindex)
-        self._units: dict[Key, set[str]] = defaultdict(set)  # those that have followed each series' numbers
+        self._units: dict[tuple[str, Dimensions], set[str]] = defaultdict(set)  # seen in each series
         self.doubts, self.doubtful_line = 0, ""  # how many lines nearly fit, and the last of them
         self._otherwise: PointTable | None = None  # the table with those lines, once there are any
         self._takes_magnitude = bool(re.search(r"\)[(?:\[|]*[kKM]", regex))
-        self._decoder = Decoder()
+        self._decoder = text_decoder()
         self._line = 1  # the number of the line that has not ended
         self._held = ""  # what is kept of that line
         self._searched = 0  # how much of `_held` needs no more search
