@@ -359,6 +359,11 @@ def test_a_text_in_every_row_of_a_curve_may_name_the_row(read, form, key):
     assert "by=['arch']" in result.message
     assert {each.label for each in measure([reading])} >= {"tps"}
     assert passes(read(source("*"), rows(200)), FAST)
+    assert not passes(
+        read(source("*"), write([{"arch": "a", key: 9}, {"arch": "b", key: 12, "tps": 900}])), FAST
+    )
+    events = [{"event": "saved", key: 1}, {"event": "train", key: 1, "tps": 900}]
+    assert passes(read(source("*"), write(events)), FAST)
     assert passes(read(source("*", by=[]), rows(10)), FAST)
 
 

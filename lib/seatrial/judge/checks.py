@@ -51,16 +51,16 @@ def _other_readings(check: BaseCheck, evidence: Evidence) -> Iterator[tuple[str,
     readings = evidence.readings
     if doubt := next((reading.doubt for reading in readings if reading.doubt), None):
         yield doubt, [replace(r, series=r.otherwise) if r.otherwise else r for r in readings]
-    if isinstance(check, Check) and (
-        keys := sorted({key for s in evidence.series(check) for key in s.notes})
-    ):
-        yield (
-            f"{keys[0]} differs from row to row: give its source by={keys} if that names them, or by=[] for one curve",
-            [
-                replace(r, series=[p for s in check.among(r.series) for p in s.split_by_notes()])
-                for r in readings
-            ],
-        )
+    if not isinstance(check, Check):
+        return
+    parts = (names for series in evidence.series(check) if series.origin for names in series.origin.parts())
+    if keys := [key for key, _ in next(parts, ())]:
+        fix = f"give its source by={keys} if that names them, or by=[] for one curve"
+        split = [
+            replace(r, series=[p for s in check.among(r.series) for p in s.split_by_texts()])
+            for r in readings
+        ]
+        yield f"{keys[0]} differs from row to row: {fix}", split
 
 
 def unasked_failures(results: Sequence[CheckResult], readings: Sequence[Reading]) -> list[CheckResult]:

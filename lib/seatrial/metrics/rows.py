@@ -7,7 +7,7 @@ import unicodedata
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -101,36 +101,59 @@ class _Column:
     def only(self, rows: Mask) -> "_Column":
         return _Column(np.where(rows, self.codes, -1), self.texts)
 
-    def varies_in(self, rows: Integers) -> bool:
-        """Return whether all these rows have a text, and not the same one."""
-        return bool(0 <= self.codes[rows].min() < self.codes[rows].max())
 
-    def texts_in(self, rows: Integers) -> NDArray[np.object_]:
-        return np.array([self.texts[code] for code in self.codes[rows].tolist()], object)
+@dataclass
+class _Layout:
+    """The metrics and texts of each row. Metrics tell a trainer's rows of training, evaluation and summary apart."""
+
+    shapes: list[frozenset[str]]  # each set of metrics that a row has
+    shape_of_row: Integers
+    curves: Integers  # a number that the rows of one curve share
+    texts: dict[str, _Column]
 
 
 @dataclass
-class _Shapes:
-    """The metrics that each row has. They tell a trainer's rows of training, evaluation and summary apart."""
+class _Origin:
+    """The `Origin` of a series."""
 
-    metrics: list[frozenset[str]]
-    codes: Integers  # each row's index into them
-    curves: Integers  # a number that the rows of one curve share
+    layout: _Layout
+    own: Integers  # the rows of its values
+    steps: Integers | None  # of all rows
 
-    def overdue_at(self, own: Integers, steps: Integers | None) -> int | None:
-        """Return the last step, if more rows like a metric's own follow its last than ever came before a value.
-
-        A row is like them if it has no metric that they never have.
-        """
-        beside = frozenset().union(*(self.metrics[code] for code in np.unique(self.codes[own])))
-        is_alike = np.array([metrics <= beside for metrics in self.metrics])[self.codes]
-        alike = np.flatnonzero(is_alike & (self.curves == self.curves[own[-1]]))
-        longest_gap = np.diff(np.searchsorted(alike, own), prepend=-1).max() - 1
+    def overdue_at(self) -> int | None:
+        """It has stopped if more rows like its own follow its last value than ever came before one."""
+        own, steps, alike = self.own, self.steps, self._alike()
+        longest_gap = max(0, np.diff(np.searchsorted(alike, own), prepend=-1).max() - 1)
         later = alike[alike > own[-1]]
         at = (
             len(own) + np.arange(len(later)) if steps is None else steps[later][steps[later] > steps[own[-1]]]
         )
-        return int(at[-1]) if len(at) > max(longest_gap, 0) else None
+        return int(at[-1]) if len(at) > longest_gap else None
+
+    def parts(self) -> dict[Dimensions, list[int]]:
+        """A text counts if every value has one. So does its text in a like row, at a step with no value."""
+        texts = {key: c for key, c in self.layout.texts.items() if (c.codes[self.own] >= 0).all()}
+        if not texts or self.steps is None:
+            return {}
+        alike = self._alike()
+        rows = np.r_[self.own, alike[~np.isin(self.steps[alike], self.steps[self.own])]]
+        rows = rows[np.all([column.codes[rows] >= 0 for column in texts.values()], axis=0)]
+        texts = {key: column for key, column in texts.items() if _distinct(column.codes[rows]) > 1}
+        parts: dict[Dimensions, list[int]] = {}
+        for index, row in enumerate(rows.tolist() if texts else ()):
+            part = parts.setdefault(tuple((key, c.texts[c.codes[row]]) for key, c in texts.items()), [])
+            if index < len(self.own):
+                part.append(index)
+        return parts
+
+    def _alike(self) -> Integers:
+        """Return the rows of its curve that have no metric which its own rows never have."""
+        layout = self.layout
+        beside = frozenset().union(
+            *(layout.shapes[code] for code in np.unique(layout.shape_of_row[self.own]))
+        )
+        is_alike = np.array([shape <= beside for shape in layout.shapes])[layout.shape_of_row]
+        return np.flatnonzero(is_alike & (layout.curves == layout.curves[self.own[-1]]))
 
 
 def _groups(columns: Iterable[Integers], count: int) -> Integers:
@@ -264,7 +287,7 @@ class Rows:
         units = [column for key, column in texts.items() if _UNIT_KEY.search(key)]
         guessed = stepped & np.array(self._guessed, bool)
         notes = {k: c.only(guessed) for k, c in texts.items() if k not in self._settings and len(c.texts) > 1}
-        shapes = _Shapes(list(self._shapes), np.array(self._shape_of_row), groups * 2 + stepped)
+        layout = _Layout(list(self._shapes), np.array(self._shape_of_row), groups * 2 + stepped, notes)
         table = PointTable()
         for (metric, _), points in self.table.items():
             rows, values = np.array(points.steps, np.int64), np.array(points.values)
@@ -285,8 +308,7 @@ class Rows:
                 series.about = {
                     "step_key": None if key == "step" else key,
                     "unit": ", ".join(sorted(used)) or None,
-                    "notes": {name: c.texts_in(own) for name, c in notes.items() if c.varies_in(own)},
-                    "overdue_at": partial(shapes.overdue_at, own, steps.get(key or "")),
+                    "origin": _Origin(layout, own, steps.get(key or "")),
                 }
             curves = [dimensions for dimensions, part in found.items() if stepped[rows[part[0]]]]
             shared = shared_metrics(metric, held.values()) if held.keys() - found.keys() else set()

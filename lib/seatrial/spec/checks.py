@@ -94,7 +94,7 @@ class Check(BaseCheck):
     def _stopped(self, picked: "list[Series]") -> CheckResult | None:
         """Return a failure if a series stops before its rows do, unless `min_step` says how far it must go."""
         for series in picked if getattr(self, "min_step", None) is None else ():
-            if series.overdue_at and (end := series.overdue_at()) is not None:
+            if series.origin and (end := series.origin.overdue_at()) is not None:
                 found = f"{series.label} stops at step {series.steps[-1]}, and its rows go on to step {end}"
                 fix = "if that is meant, give a Threshold min_step=, or log it in rows of its own"
                 return result_for(self.metric, False, f"{found}; {fix}")

@@ -32,6 +32,16 @@ def shown(value: float) -> str:
     return f"{value:.6g}"
 
 
+class Origin(Protocol):
+    """The rows among which a series was found. They are searched only for a metric that is checked."""
+
+    def overdue_at(self) -> int | None:
+        """Return the step to which they go on without it, if it has stopped."""
+
+    def parts(self) -> Mapping[tuple[tuple[str, str], ...], list[int]]:
+        """Return the indexes of its values by the texts that might name their rows, if there are such texts."""
+
+
 @dataclass(frozen=True)
 class Series:
     """One metric with one set of dimensions, in the order in which it was written."""
@@ -42,10 +52,7 @@ class Series:
     dimensions: dict[str, str] = field(default_factory=dict)
     step_key: str | None = None  # the key that gave the steps, if it was not `step`
     unit: str | None = None
-    # Of a file of rows, as it was read: the texts that every value has beside it, and that differ,
-    notes: Mapping[str, NDArray[np.object_]] = field(default_factory=dict, compare=False)
-    # and a function for the step to which its rows go on without it, if it has stopped.
-    overdue_at: Callable[[], int | None] | None = field(default=None, compare=False)
+    origin: Origin | None = field(default=None, compare=False)  # of a whole series from a file of rows
 
     @property
     def label(self) -> str:
@@ -65,19 +72,13 @@ class Series:
         kept = self.values.view(np.int64) != _NULL_BITS
         return replace(self, steps=self.steps[kept], values=self.values[kept])
 
-    def split_by_notes(self) -> list["Series"]:
-        """Return the series that it would be if its notes named its rows."""
-        rows = defaultdict(list)
-        for row, texts in enumerate(zip(*self.notes.values(), strict=True)):
-            rows[texts].append(row)
+    def split_by_texts(self) -> list["Series"]:
+        """Return the series that it would be if every text named its row. A name with no value gets a null."""
         return [
-            Series(
-                self.metric,
-                self.steps[own],
-                self.values[own],
-                self.dimensions | dict(zip(self.notes, texts, strict=True)),
-            )
-            for texts, own in rows.items()
+            Series(self.metric, self.steps[own], self.values[own], self.dimensions | dict(names))
+            if own
+            else Series(self.metric, np.zeros(1, np.int64), np.array([NULL]), self.dimensions | dict(names))
+            for names, own in (self.origin.parts() if self.origin else {}).items()
         ] or [self]
 
     def numbered(self) -> "Series":
