@@ -50,13 +50,13 @@ def test_parts_are_joined_from_any_offset_and_never_replaced(gcs, bucket, monkey
 
 
 def test_a_growing_file_lists_only_its_new_parts(gcs, bucket, monkeypatch):
-    listed, sizes = [], connection.sizes
-    monkeypatch.setattr(connection, "sizes", lambda *args: listed.append(sizes(*args)) or listed[-1])
+    listed, objects = [], storage.objects
+    monkeypatch.setattr(storage, "objects", lambda *args: listed.append(objects(*args)) or listed[-1])
     growing = parts.GrowingFile(url := f"{bucket}/log")
     assert list(growing.chunks()) == []
     append(url, b"one\n", b"two\n")
     assert b"".join(growing.chunks()) == b"one\ntwo\n"
-    assert (list(growing.chunks()), listed[-1]) == ([], {})
+    assert (list(growing.chunks()), listed[-1]) == ([], [])
     append(url, b"three\n")
     assert next(growing.chunks(2)) == b"th"  # and it stops in the middle of a part
     assert (b"".join(growing.chunks()), len(listed[-1])) == (b"ree\n", 1)

@@ -24,7 +24,7 @@ def bucket(s3):
 
 def as_another_process(method, url, **arguments):
     """Past whatever s3fs remembers."""
-    bucket, key = connection._split(url)
+    bucket, _, key = url.removeprefix("s3://").partition("/")
     return connection.filesystem(url).call_s3(method, Bucket=bucket, Key=key, **arguments)
 
 

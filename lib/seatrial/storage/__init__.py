@@ -1,8 +1,8 @@
 """Read and write files by local path, or by gs:// or s3:// URL. These calls block, so make them in a thread."""
 
 import errno
-import glob
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,17 +10,19 @@ from datetime import UTC, datetime
 from mimetypes import guess_type
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from uuid import uuid4
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
 from seatrial.storage import gcs, s3
 from seatrial.storage.disk import FULL, DiskFull
 
 CHUNK_BYTES = 1 << 20
-BUCKETS = {"gs": gcs, "s3": s3}  # by scheme
+# By scheme. Each has `filesystem`, `as_os_errors`, `size`, `objects`, `remove_folder` and `CONTENT_TYPE`.
+BUCKETS = {"gs": gcs, "s3": s3}
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def read_ranges(ranges: list[tuple[str, int, int]]) -> list[bytes]:
 
 
 def _typed(url: str, content_type: str) -> dict[str, str]:
-    return {"ContentType" if bucket_of(url) is s3 else "content_type": content_type}
+    return {bucket.CONTENT_TYPE: content_type} if (bucket := bucket_of(url)) else {}
 
 
 def _sync(path: Path) -> None:
@@ -163,36 +165,51 @@ def remove(url: str) -> None:
 def remove_folder(url: str) -> None:
     """Remove a folder and all that is in it. A link is removed, and not followed."""
     with suppress(FileNotFoundError), _filesystem(url) as filesystem:
-        if bucket_of(url) is s3:
-            s3.remove_folder(url)
+        if bucket := bucket_of(url):
+            bucket.remove_folder(url)
         else:
             filesystem.rm(url, recursive=True)
 
 
+def objects(prefix: str, first: str = "") -> list[File]:
+    """Return the objects whose URLs start with a prefix, from `prefix + first` on.
+
+    This does not go through fsspec's listings, which take some refusals for an empty folder.
+    """
+    scheme, _, path = prefix.partition("://")
+    bucket, _, key = path.partition("/")
+    with _filesystem(prefix) as filesystem:
+        listed = BUCKETS[scheme].objects(filesystem, bucket, key, first)
+        return [File(f"{scheme}://{bucket}/{name}", size, modified) for name, size, modified in listed]
+
+
 def find(pattern: str) -> list[File]:
     """Return the files that match a glob or lie in a folder that matches it, in name order."""
-    bucket, scheme = bucket_of(pattern), pattern.partition("://")[0]
+    found = _find_objects(pattern) if bucket_of(pattern) else _find_on_disk(pattern)
+    return sorted(found, key=lambda file: file.url)
+
+
+def _find_objects(pattern: str) -> Iterator[File]:
+    start = re.match(r"(\[[*?[]\]|[^*?[])*", pattern)
+    assert start
+    if start[0] != pattern and start[0].count("/") < 3:
+        raise OSError(f"{pattern} has a wildcard in its bucket's name")
+    matches = re.compile(glob_translate(pattern.rstrip("/").partition("://")[2])).match
+    for file in objects(re.sub(r"\[(.)\]", r"\1", start[0])):
+        name = file.url.partition("://")[2]
+        is_match = matches(name) or any(matches(str(folder)) for folder in PurePosixPath(name).parents)
+        if is_match and not name.endswith("/"):  # TensorFlow marks a folder with an empty object
+            yield file
+
+
+def _find_on_disk(pattern: str) -> Iterator[File]:
     with _filesystem(pattern) as filesystem:
-        if bucket is s3:
-            found = s3.find(pattern)
-        elif bucket and not glob.has_magic(pattern):
-            found = filesystem.find(pattern, detail=True)  # one request, where a glob makes five
-        else:
-            found = _expanded(filesystem, filesystem.glob(pattern, detail=True))
-    return [
-        File(f"{scheme}://{name}", info["size"], info["mtime"])
-        if bucket
-        else File(name, info["size"], datetime.fromtimestamp(info["mtime"], UTC))
-        for name, info in sorted(found.items())
-        if not name.endswith("/")  # TensorFlow marks a folder with an empty object
-    ]
-
-
-def _expanded(filesystem: AbstractFileSystem, matches: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Replace each folder among the matches with its files."""
-    folders = {name for name, info in matches.items() if info["type"] == "directory"}
-    found = {name: info for name, info in matches.items() if name not in folders}
-    for name in folders:
-        if folders.isdisjoint(map(str, PurePosixPath(name).parents)):
-            found |= filesystem.find(name, detail=True)
-    return found
+        matches = filesystem.glob(pattern, detail=True)
+        folders = {name for name, info in matches.items() if info["type"] == "directory"}
+        found = {name: info for name, info in matches.items() if name not in folders}
+        for name in folders:
+            if folders.isdisjoint(map(str, PurePosixPath(name).parents)):
+                found |= filesystem.find(name, detail=True)
+    return (
+        File(name, info["size"], datetime.fromtimestamp(info["mtime"], UTC)) for name, info in found.items()
+    )

@@ -5,8 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-from seatrial.spec.errors import InfraError
-
 FULL = (errno.ENOSPC, errno.EDQUOT)
 NEARLY_FULL_BYTES = 1 << 20  # a write that fails may give back what it had taken
 
@@ -19,13 +17,6 @@ class DiskFull(OSError):
 def disk_full(path: str | Path) -> str:
     """Return the message for a write to this path that found no room."""
     return f"the disk is full at {_mount_point(path)}, which holds {path}; free some space there"
-
-
-def storage_error(doing: str, error: OSError) -> InfraError:
-    """Return the error for a read or a write of the site's output that failed."""
-    if isinstance(error, DiskFull):
-        return InfraError(str(error), "config")
-    return InfraError(f"cannot {doing}: {error}; check the site's output")
 
 
 def is_disk_full(path: str | Path) -> bool:

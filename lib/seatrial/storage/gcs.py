@@ -4,11 +4,14 @@ import glob
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cached_property
 from traceback import walk_tb
 from typing import Any
 
 from fsspec import AbstractFileSystem
+
+CONTENT_TYPE = "content_type"  # gcsfs's name for the argument
 
 
 class _Connection:
@@ -64,17 +67,21 @@ def size(url: str) -> int:
     return int(filesystem(url).call("GET", "b/{}/o/{}", bucket, key, json_out=True)["size"])
 
 
-def sizes(prefix: str, first: str = "") -> dict[str, int]:
-    """Return the size of every object whose URL starts with a prefix, from `prefix + first` on."""
-    bucket, _, key = prefix.removeprefix("gs://").partition("/")
-    found: dict[str, int] = {}
-    token = None
-    with as_os_errors(), suppress(FileNotFoundError):
+def objects(
+    connection: AbstractFileSystem, bucket: str, prefix: str, first: str
+) -> Iterator[tuple[str, int, datetime]]:
+    """Yield the key, size and time of each object under a prefix, from `prefix + first` on."""
+    query = {"prefix": prefix, "fields": "items(name,size,updated),nextPageToken"}
+    query |= {"startOffset": prefix + first} if first else {}
+    with suppress(FileNotFoundError):
         while True:
-            query = {"prefix": key, "pageToken": token, "fields": "items(name,size),nextPageToken"}
-            query["startOffset"] = key + first if first else None
-            page = filesystem(prefix).call("GET", "b/{}/o", bucket, json_out=True, **query)
-            found |= {f"gs://{bucket}/{each['name']}": int(each["size"]) for each in page.get("items", [])}
-            if not (token := page.get("nextPageToken")):
-                break
-    return found
+            page = connection.call("GET", "b/{}/o", bucket, json_out=True, **query)
+            for each in page.get("items", []):
+                yield each["name"], int(each["size"]), datetime.fromisoformat(each["updated"])
+            if not page.get("nextPageToken"):
+                return
+            query["pageToken"] = page["nextPageToken"]
+
+
+def remove_folder(url: str) -> None:
+    filesystem(url).rm(url, recursive=True)

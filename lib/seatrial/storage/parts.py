@@ -37,11 +37,11 @@ def append(parts: Mapping[str, Part]) -> None:
 
 def sizes(folder: str) -> dict[str, int]:
     """Return the size of each file in a folder, by URL."""
-    if not (bucket := storage.bucket_of(folder)):
+    if not storage.bucket_of(folder):
         return {file.url: file.size for file in storage.find(glob.escape(folder))}
     found: Counter[str] = Counter()
-    for name, length in bucket.sizes(folder).items():
-        found[_locate(name)[0]] += length
+    for each in storage.objects(folder):
+        found[_locate(each.url)[0]] += each.size
     return dict(found)
 
 
@@ -55,13 +55,13 @@ def chunks(url: str, start: int = 0, skip: int = 0) -> Iterator[bytes]:
 
     `skip` is a size that the file once had: the parts before it are not listed.
     """
-    if not (bucket := storage.bucket_of(url)):
+    if not storage.bucket_of(url):
         with storage.open_file(url) as file:
             file.seek(start if start >= 0 else max(0, storage.size(url) + start))
             yield from iter(lambda: file.read(storage.CHUNK_BYTES), b"")
         return
     batch: list[tuple[str, int, int]] = []
-    for each in _ranges(url, start, bucket.sizes(url, f"/{skip:015}" if skip else "")):
+    for each in _ranges(url, start, storage.objects(url, f"/{skip:015}" if skip else "")):
         batch.append(each)
         if len(batch) == BATCH_PARTS or sum(end - begin for _, begin, end in batch) >= BATCH_BYTES:
             yield from storage.read_ranges(batch)
@@ -85,9 +85,9 @@ class GrowingFile:
             self._last_end = self._offset
 
 
-def _ranges(url: str, start: int, listed: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
+def _ranges(url: str, start: int, listed: list[storage.File]) -> Iterator[tuple[str, int, int]]:
     """Yield the objects to read for a file, each with a range of at most one chunk."""
-    located = ((*_locate(name), name, length) for name, length in listed.items())
+    located = ((*_locate(each.url), each.url, each.size) for each in listed)
     parts = sorted((offset, name, length) for file, offset, name, length in located if file == url)
     if not parts:
         raise FileNotFoundError(url)

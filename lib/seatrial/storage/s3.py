@@ -1,20 +1,17 @@
-"""S3 and its like through s3fs, which is imported when an s3:// URL is first used. It goes by the AWS_* variables.
-
-Nothing here lists or removes a folder through fsspec, which takes some refusals for an empty folder or a success.
-"""
+"""S3 and its like through s3fs, which is imported when an s3:// URL is first used. It goes by the AWS_* variables."""
 
 import os
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
-from pathlib import PurePosixPath
 from traceback import walk_tb
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.utils import glob_translate
+
+CONTENT_TYPE = "ContentType"  # s3fs's name for the argument
 
 
 def filesystem(url: str) -> AbstractFileSystem:
@@ -63,51 +60,29 @@ def size(url: str) -> int:
     return int(_call("head_object", url)["ContentLength"])
 
 
-def sizes(prefix: str, first: str = "") -> dict[str, int]:
-    """Return the size of every object whose URL starts with a prefix, from `prefix + first` on."""
-    after = {"StartAfter": _split(prefix)[1] + first[:-1]} if first else {}
-    return {
-        f"s3://{name}": each["size"] for name, each in _list(prefix, **after) if name >= prefix[5:] + first
-    }
-
-
-def find(pattern: str) -> dict[str, dict[str, Any]]:
-    """Return the objects that match a glob or lie in a folder that matches it, by BUCKET/KEY."""
-    start = re.match(r"(\[[*?[]\]|[^*?[])*", pattern := pattern.rstrip("/"))
-    assert start
-    if start[0] != pattern and start[0].count("/") < 3:
-        raise OSError(f"{pattern} has a wildcard in its bucket's name")
-    matches = re.compile(glob_translate(pattern.removeprefix("s3://"))).match
-    listed = _list(re.sub(r"\[(.)\]", r"\1", start[0]))
-    return {
-        name: each
-        for name, each in listed
-        if matches(name) or any(matches(str(folder)) for folder in PurePosixPath(name).parents)
-    }
-
-
-def remove_folder(url: str) -> None:
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda each: _call("delete_object", each), sizes(f"{url.rstrip('/')}/")))
-
-
-def _list(prefix: str, **query: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    bucket, key = _split(prefix)
+def objects(
+    connection: AbstractFileSystem, bucket: str, prefix: str, first: str
+) -> Iterator[tuple[str, int, datetime]]:
+    """Yield the key, size and time of each object under a prefix, from `prefix + first` on."""
+    query = {"StartAfter": prefix + first[:-1]} if first else {}
     while True:
-        with as_os_errors():
-            page = filesystem(prefix).call_s3("list_objects_v2", Bucket=bucket, Prefix=key, **query)
+        page = connection.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **query)
         for each in page.get("Contents", []):
-            yield f"{bucket}/{each['Key']}", {"size": each["Size"], "mtime": each["LastModified"]}
+            if each["Key"] >= prefix + first:
+                yield each["Key"], each["Size"], each["LastModified"]
         if not page.get("IsTruncated"):
             return
         query = {"ContinuationToken": page["NextContinuationToken"]}
 
 
+def remove_folder(url: str) -> None:
+    """Delete its objects one by one, since s3fs takes some refusals of a batch for a success."""
+    bucket, _, key = f"{url.rstrip('/')}/".removeprefix("s3://").partition("/")
+    urls = [f"s3://{bucket}/{name}" for name, _, _ in objects(filesystem(url), bucket, key, "")]
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda each: _call("delete_object", each), urls))
+
+
 def _call(method: str, url: str) -> Any:
-    bucket, key = _split(url)
-    return filesystem(url).call_s3(method, Bucket=bucket, Key=key)
-
-
-def _split(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
+    return filesystem(url).call_s3(method, Bucket=bucket, Key=key)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from seatrial import storage
 from seatrial.spec.errors import InfraError
-from seatrial.storage.disk import storage_error
+from seatrial.storage.disk import DiskFull
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -78,5 +78,7 @@ class Store(Generic[Document]):
 def _doing(what: str) -> Iterator[None]:
     try:
         yield
+    except DiskFull as error:
+        raise InfraError(str(error), "config") from error
     except OSError as error:
-        raise storage_error(what, error) from error
+        raise InfraError(f"cannot {what}: {error}; check the site's output") from error
