@@ -1,12 +1,13 @@
-"""The interface of a backend. Any process can make any call, and repeat all but `interrupt`."""
+"""The interface of a backend, and its errors. Any process can make any call, and repeat all but `interrupt`."""
 
 import datetime as dt
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.events import Event, Output
@@ -46,6 +47,14 @@ class Resource(BaseModel):
             may_be_kept=bool(workload.keep),
         )
 
+    @classmethod
+    def stored_in(cls, text: str | bytes | None) -> Self | None:
+        """Return what a backend has stored, or None if that is missing or damaged."""
+        try:
+            return cls.model_validate_json(text or "")
+        except ValidationError:
+            return None
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -54,6 +63,24 @@ class Finding:
     subject: str
     problem: str | None = None
     fix: str | None = None
+
+
+class HttpError(InfraError):
+    """An error response of a REST API. It is worth a retry if its status, or the caller, says that it is transient."""
+
+    def __init__(self, status: int, message: str, transient: bool = False) -> None:
+        self.status, transient = status, transient or status in (408, 429, 500, 502, 503, 504)
+        super().__init__(message, "network" if transient else "config", retry=transient)
+
+
+@contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress the error responses that have one of these statuses."""
+    try:
+        yield
+    except HttpError as error:
+        if error.status not in statuses:
+            raise
 
 
 def check_host(workload: Workload, host: int, hosts: int) -> None:
@@ -96,7 +123,8 @@ class Backend(Protocol):
         the reason "interrupted". This call is not idempotent: repeated after a restart, it kills again.
         It raises `BadInput` for a host that does not exist, and on a target that cannot do this.
         """
-        raise BadInput(f"a host cannot be interrupted on target {workload.test.target!r}; choose another")
+        test, fix = workload.test, "run it on a Kubernetes cluster or the local target"
+        raise BadInput(f"test {test.id!r}: a host cannot be interrupted on target {test.target!r}; {fix}")
 
     async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
         """Run a bash script on each running host, with that host's variables, and pass on its whole output.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from seatrial.backends.http import HttpError
+from seatrial.backends.base import HttpError
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 

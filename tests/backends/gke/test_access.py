@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from seatrial import GkeOptions
-from seatrial.backends.gke.pool import GKE_API
+from seatrial.backends.gke.backend import GKE_API
 from seatrial.backends.google import Google
 from seatrial.backends.kubernetes import access, api
 from seatrial.retry import Backoff

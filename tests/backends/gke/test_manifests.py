@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from seatrial import BadInput, GkeCluster, GkeOptions, NodePool, Test
 from seatrial.backends.base import Resource
-from seatrial.backends.kubernetes.manifests import host_count, hosts_of, labels, render
+from seatrial.backends.kubernetes.manifests import labels, render
+from seatrial.backends.kubernetes.manifests.container import Shape
 from seatrial.spec.workload import Workload
 from tests.helpers import workload_of
 
@@ -215,9 +216,9 @@ def test_under_pathways_only_the_head_is_a_host():
     def pod(job):
         return {"metadata": {"labels": {labels.REPLICATED_JOB: job, labels.COMPLETION_INDEX: "0"}}}
 
-    assert host_count(made) == 1
-    assert hosts_of(made, pod("pathways-head")) == {"jax-tpu": 0}
-    assert hosts_of(made, pod("worker")) == {}
+    assert Shape.of(made).hosts == 1
+    assert Shape.of(made).hosts_in(pod("pathways-head")) == {"jax-tpu": 0}
+    assert Shape.of(made).hosts_in(pod("worker")) == {}
 
 
 def test_every_accelerator_that_xpk_knows(shared):
@@ -252,7 +253,7 @@ def test_every_accelerator_that_xpk_knows(shared):
         assert bool(policy) == row.get("placement_policy", row["family"] == "gb200"), name
         assert [c["resources"]["limits"] for c in spec["containers"]] == [limits] * count, name
         assert job["completions"] == job["parallelism"] == row["hosts_per_slice"], name
-        assert host_count(made) == row["hosts_per_slice"] * count, name
+        assert Shape.of(made).hosts == row["hosts_per_slice"] * count, name
 
 
 NAMES = st.text(min_size=1, max_size=150).filter(lambda name: name.isprintable() and name.strip())

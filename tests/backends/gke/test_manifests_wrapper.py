@@ -13,7 +13,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from seatrial import GkeOptions
-from seatrial.backends.kubernetes.manifests import host_count, hosts_of, labels, render
+from seatrial.backends.kubernetes.manifests import labels, render
+from seatrial.backends.kubernetes.manifests.container import Shape
 from tests.backends.gke.test_manifests import jobs, workload
 from tests.helpers import wait_for
 
@@ -113,10 +114,10 @@ def test_each_host_knows_the_index_that_the_backend_gives_it(run):
     indexes = []
     for job, pod in [(0, 0), (0, 1), (1, 0), (1, 1)]:
         marks = {labels.JOB_INDEX: str(job), labels.COMPLETION_INDEX: str(pod)}
-        for name, index in hosts_of(made, {"metadata": {"labels": marks}}).items():
+        for name, index in Shape.of(made).hosts_in({"metadata": {"labels": marks}}).items():
             assert run(made, name=name, job=job, pod=pod) == (f"{index}/8\n", 0)
             indexes.append(index)
-    assert indexes == list(range(host_count(made)))
+    assert indexes == list(range(Shape.of(made).hosts))
 
 
 def test_a_plain_jobs_hosts_are_counted_too(run):
@@ -172,4 +173,4 @@ def test_the_longest_name_and_awkward_text_on_a_cluster(cluster, pathways):
     (pod,) = cluster.wait_for_pods(
         phase="Succeeded", labels=f"{labels.SITE}=testing,{labels.REPLICATED_JOB}!=worker"
     )
-    assert cluster.logs(pod, *hosts_of(made, pod)).decode() == f"{labels.FIRST_LINE}\n{2 * AWKWARD}"
+    assert cluster.logs(pod, *Shape.of(made).hosts_in(pod)).decode() == f"{labels.FIRST_LINE}\n{2 * AWKWARD}"

@@ -6,7 +6,7 @@ import pytest
 
 from seatrial.backends import google
 from seatrial.backends.gke import pool
-from seatrial.backends.gke.pool import GKE_API
+from seatrial.backends.gke.backend import GKE_API
 from seatrial.backends.gke.target import NodePool
 from seatrial.retry import Backoff
 from seatrial.spec.errors import InfraError
@@ -90,15 +90,15 @@ class TestPool(OnCluster):
     async def test_a_workload_that_comes_during_a_scale_down_gets_its_nodes(
         self, gke, connect, start, monkeypatch
     ):
-        resize = pool.PoolScaler._resize
+        resize = pool.PoolBackend._resize
 
         async def overtaken(self, size, began):
             if not size:
-                monkeypatch.setattr(pool.PoolScaler, "_resize", resize)
+                monkeypatch.setattr(pool.PoolBackend, "_resize", resize)
                 await start("sleep 300")
             return await resize(self, size, began)
 
-        monkeypatch.setattr(pool.PoolScaler, "_resize", overtaken)
+        monkeypatch.setattr(pool.PoolBackend, "_resize", overtaken)
         assert await connect().release_idle() == []
         assert [r.json()["nodeCount"] for r in gke.requests if r.method == "POST"] == [2, 0, 2]
 

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from seatrial import Accelerator, GkeOptions, KubernetesCluster, KubernetesOptions, Test, VmOptions
-from seatrial.backends.kubernetes.manifests import host_count, render
+from seatrial.backends.kubernetes.manifests import render
+from seatrial.backends.kubernetes.manifests.container import Shape
 from tests.backends.gke.test_manifests import GKE, cluster_with, jobs
 from tests.helpers import workload_of
 
@@ -41,7 +42,7 @@ def test_nothing_is_googles_or_privileged(target, accelerator):
     assert not GOOGLE.findall(json.dumps([render(made), *target.grants(), *target.notes(made.test)]))
     spec, container, _ = pod_of(made)
     assert not spec.keys() & {"hostNetwork", "priorityClassName", "initContainers", "affinity"}
-    assert (container["securityContext"], host_count(made)) == ({"privileged": False}, 2)
+    assert (container["securityContext"], Shape.of(made).hosts) == ({"privileged": False}, 2)
     assert [each["kind"] for each in render(made)[:-1]] == (
         ["JobSet"] if target.jobset else ["Job", "Service"]
     )
@@ -96,7 +97,7 @@ GB300 = {
 )
 def test_a_pod_asks_for_its_hardware(target, accelerator, hosts, limits, selector, has_its_node):
     spec, container, _ = pod_of(made := workload(target, accelerator))
-    assert (host_count(made), container["resources"]["limits"], spec.get("nodeSelector")) == (
+    assert (Shape.of(made).hosts, container["resources"]["limits"], spec.get("nodeSelector")) == (
         hosts,
         limits,
         selector,

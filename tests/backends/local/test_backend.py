@@ -271,6 +271,12 @@ class TestLocal(BackendContract, RestartContract):
         assert {stat.S_IMODE(p.stat().st_mode) for p in [state, *state.rglob("*")] if p.is_dir()} == {0o700}
         assert not [p for p in state.rglob("*") if p.is_file() and token.encode() in p.read_bytes()]
 
+    async def test_damaged_labels_hide_no_other_workload(self, backend, start, state):
+        damaged, whole = await start("true"), await start("true")
+        next(state.rglob(f"{damaged.name}/labels.json")).write_bytes(b"")
+        assert [resource.name for resource in await backend.owned()] == [whole.name]
+        await backend.delete(damaged.name)
+
     async def test_replayed_output_keeps_its_time(self, backend, start):
         workload = await start("echo early")
         await follow(backend, workload)

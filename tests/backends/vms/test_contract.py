@@ -13,7 +13,7 @@ class TestTpuVms(OnTpus, BackendContract):
         await super().test_a_quiet_leftover_is_named_and_runs_out_no_clock(run, sleepers, real_ticks)
 
     async def test_interrupt_is_refused(self, backend, describe):
-        with pytest.raises(BadInput, match="cannot be interrupted on the VMs"):
+        with pytest.raises(BadInput, match="cannot be interrupted on target"):
             await backend.interrupt(describe("true"), 0)
 
 

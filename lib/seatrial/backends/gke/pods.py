@@ -6,7 +6,7 @@ Under Pathways the test runs once, on a CPU node, and drives workers on the TPUs
 import json
 
 from seatrial.backends.gke.target import RACKS, GkeCluster
-from seatrial.backends.kubernetes.manifests import labels
+from seatrial.backends.kubernetes.manifests import job, labels
 from seatrial.backends.kubernetes.manifests.container import (
     ENDED_FOLDER,
     Json,
@@ -19,7 +19,6 @@ from seatrial.backends.kubernetes.manifests.container import (
     tolerate,
     variables,
 )
-from seatrial.backends.kubernetes.manifests.objects import job
 from seatrial.spec.options import GkeOptions
 from seatrial.spec.workload import Workload
 

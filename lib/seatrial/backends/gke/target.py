@@ -62,8 +62,9 @@ class GkeCluster(Cluster):
 
     def backend(self, site: "Site") -> "Backend":
         from seatrial.backends.gke.backend import GkeBackend
+        from seatrial.backends.gke.pool import PoolBackend
 
-        return GkeBackend(site, self)
+        return PoolBackend(site, self, self.node_pool) if self.node_pool else GkeBackend(site, self)
 
     def shape(self, workload: "Workload") -> "Shape":
         from seatrial.backends.gke.pods import GkeShape

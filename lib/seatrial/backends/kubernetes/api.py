@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from seatrial.backends.http import HttpError
+from seatrial.backends.base import HttpError
 from seatrial.backends.kubernetes.access import Access
 from seatrial.retry import Backoff, poll, with_retries
 from seatrial.spec.errors import InfraError, is_retryable
@@ -93,15 +93,14 @@ class Kube:
 
     async def call(self, method: str, path: str, **request: Any) -> Json:
         """Send a request and return its JSON. Transient errors are retried, so it must be idempotent."""
-        response = await with_retries(lambda: self.send(method, path, **request), is_retryable, BACKOFF)
-        return dict(response.json())
+        return dict((await self.request(method, path, **request)).json())
+
+    async def request(self, method: str, path: str, **request: Any) -> httpx.Response:
+        return await with_retries(lambda: self.send(method, path, **request), is_retryable, BACKOFF)
 
     async def patch(self, kind: str, name: str, patch: Json) -> Json:
         headers = {"Content-Type": "application/merge-patch+json"}
         return await self.call("PATCH", await self.path(kind, name), json=patch, headers=headers)
-
-    async def time(self) -> datetime:
-        return time_of(await with_retries(lambda: self.send("GET", "version"), is_retryable, BACKOFF))
 
     async def list(self, kind: str, selector: str, **query: str) -> list[Json]:
         found = await self.call("GET", await self.path(kind), params={"labelSelector": selector, **query})

@@ -2,28 +2,29 @@
 
 import asyncio
 import base64
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from datetime import datetime
 from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import httpx
-from pydantic import ValidationError
 
-from seatrial.backends.base import Backend, Finding, Request, Resource, finding_for
-from seatrial.backends.http import ignoring
+from seatrial.backends.base import Backend, Finding, Request, Resource, check_host, finding_for, ignoring
 from seatrial.backends.kubernetes import api, manifests
 from seatrial.backends.kubernetes.access import Access, connect
-from seatrial.backends.kubernetes.actions import execute, interrupt, keep
-from seatrial.backends.kubernetes.api import GRANT, GROUPS, Json, Kube, status_of
+from seatrial.backends.kubernetes.api import GRANT, GROUPS, Json, Kube, status_of, time_of
+from seatrial.backends.kubernetes.completion import Kill
+from seatrial.backends.kubernetes.hosts import Host, HostGroup, first_fault
+from seatrial.backends.kubernetes.logs import EndReport
 from seatrial.backends.kubernetes.manifests import container, labels
 from seatrial.backends.kubernetes.manifests.container import Shape
 from seatrial.backends.kubernetes.monitor import Monitor
 from seatrial.backends.kubernetes.pending import PRIORITY_CLASSES, priority_classes
 from seatrial.backends.kubernetes.target import Cluster
-from seatrial.backends.kubernetes.watch import ObjectCache, Watch, condition, conditions, describe
+from seatrial.backends.kubernetes.watch import ObjectCache, Watch, condition, conditions, describe, parse_time
 from seatrial.retry import with_retries
 from seatrial.spec.errors import InfraError, is_retryable
 from seatrial.spec.events import Event, Output
@@ -70,7 +71,7 @@ class KubernetesBackend(Backend):
     async def _create_parts(
         self, workload: Workload, owner: Json, parts: list[Json], secrets: Mapping[str, str]
     ) -> None:
-        names = container.part_names(Shape.of(workload))
+        names = Shape.of(workload).parts
         archive = (
             await asyncio.to_thread(Path(workload.workdir.archive).read_bytes) if workload.workdir else b""
         )
@@ -127,19 +128,74 @@ class KubernetesBackend(Backend):
     def _want_nodes(self) -> None:
         """Act on pods that find no node. That is left to the cluster's autoscaler."""
 
+    async def _as_it_is(self, workload: Workload) -> tuple[ObjectCache, HostGroup, datetime]:
+        group = HostGroup(workload, cache := ObjectCache(workload.name, self._kind, queued=False))
+        await cache.refresh(self._kube)
+        now, group.attempt = time_of(await self._kube.request("GET", "version")), group.latest_attempt
+        group.update(False, now)
+        return cache, group, now
+
     async def interrupt(self, workload: Workload, host: int) -> bool:
-        return await interrupt(self._kube, self._kind, workload, host)
+        cache, group, now = await self._as_it_is(workload)
+        check_host(workload, host, group.size)
+        if workload.keep:
+            await asyncio.gather(*(self._find_script_end(cache, each, now) for each in group.running))
+        found = group.hosts.get(host)
+        if not (cache.owner and found and group.started_at()) or found.exit or not found.started_at:
+            return False
+        if first_fault(list(group.hosts.values()), group.helpers, group.jobs, now):
+            return False  # it is ending for another reason, which the kill must not hide
+        kill = Kill(host=host, pod=found.pod.uid, attempt=group.attempt, at=now)
+        await self._annotate(workload, labels.KILL, kill.model_dump_json())
+        with ignoring(404):  # as when the response to an earlier try was lost
+            # With a grace period of 0, the pod would be forgotten while its processes still ran.
+            path = await self._kube.path("Pod", found.pod.name)
+            await self._kube.call("DELETE", path, params={"gracePeriodSeconds": 1})
+        return True
+
+    async def _find_script_end(self, cache: ObjectCache, host: Host, now: datetime) -> None:
+        """Note in the cache if a host's container has outlived its script."""
+        if host.pod.terminating:
+            return
+        path, end = await self._kube.path("Pod", host.pod.name, "log"), EndReport("")
+        # What the script left in the background may print after the report.
+        tail = await self._kube.request("GET", path, params={"container": host.container, "tailLines": 100})
+        end.take(tail.content, "", now)
+        if end.terminated:
+            cache.end_script(host.pod, host.container, end.terminated)
+
+    async def _annotate(self, workload: Workload, key: str, value: str) -> Json:
+        return await self._kube.patch(self._kind, workload.name, {"metadata": {"annotations": {key: value}}})
 
     async def execute(self, workload: Workload, script: str, on_output: Callable[[bytes], object]) -> None:
-        await execute(self._kube, self._kind, workload, script, on_output)
+        async def on_host(host: Host) -> None:
+            command = ["bash", "-c", f"SEATRIAL_HOST_INDEX={host.index}; {script}"]
+            on_output(await self._kube.exec(host.pod.name, host.container, command))
+
+        _, group, _ = await self._as_it_is(workload)
+        await asyncio.gather(
+            *map(on_host, group.running), return_exceptions=True
+        )  # the others may still answer
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
+        """Move the deadline of the workload's Jobs to `until`, and return a `kubectl exec` for each running host."""
         with ignoring(404):
             # First, so that no pod which starts from now on runs the scripts again.
-            patch = {"metadata": {"annotations": {labels.KEPT: "true"}}}
-            owner = await self._kube.patch(self._kind, workload.name, patch)
+            owner = await self._annotate(workload, labels.KEPT, "true")
             await self._create(_owned_by(owner, manifests.kept_marker(workload)))
-            return await keep(self._kube, self._kind, workload, until)
+            _, group, _ = await self._as_it_is(workload)
+            # One container that has failed takes its Job, and so all the others, with it.
+            if any(host.exit.get("exitCode") or host.pod.terminating for host in group.hosts.values()):
+                return []
+            for job in group.jobs:
+                if condition(job.body, "FailureTarget", "Failed") or not job.status.get("startTime"):
+                    return []
+                seconds = max(1, math.ceil((until - parse_time(job.status["startTime"])).total_seconds()))
+                await self._kube.patch("Job", job.name, {"spec": {"activeDeadlineSeconds": seconds}})
+            return [
+                self._cluster.kubectl("exec", "-it", host.pod.name, "-c", host.container, "--", "bash")
+                for host in group.running
+            ]
         return []
 
     async def stop(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Output]:
@@ -168,13 +224,13 @@ class KubernetesBackend(Backend):
         resources = []
         for owner in await self._kube.list(self._kind, f"{labels.SITE}={self._site.name}"):
             metadata = owner["metadata"]
-            with suppress(KeyError, ValidationError):  # one without our annotation is not ours
-                resource = Resource.model_validate_json(metadata["annotations"][labels.RESOURCE])
-                if "deletionTimestamp" not in metadata and resource.name == metadata["name"]:
-                    resources.append(resource)
-                evicted = labels.KEPT in metadata["annotations"] and owner["spec"].get("suspend")
+            annotations = metadata.get("annotations", {})
+            resource = Resource.stored_in(annotations.get(labels.RESOURCE))  # one without it is not ours
+            if resource and resource.name == metadata["name"] and "deletionTimestamp" not in metadata:
+                evicted = labels.KEPT in annotations and owner["spec"].get("suspend")
                 if resource.may_be_kept and (evicted or not is_live(owner)):  # the cluster has ended it
                     resource.size = 0
+                resources.append(resource)
         return resources
 
     async def check(self, workloads: Sequence[Workload]) -> list[Finding]:

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Self
 
-from seatrial.backends.kubernetes.actions import Kill
+from pydantic import BaseModel
+
 from seatrial.backends.kubernetes.hosts import Fault, Host, HostGroup, first_fault
-from seatrial.backends.kubernetes.manifests.labels import SETUP_FAILED
+from seatrial.backends.kubernetes.manifests.labels import KILL, SETUP_FAILED
 from seatrial.backends.kubernetes.pending import unscheduled_at
-from seatrial.backends.kubernetes.watch import ObjectCache, condition, describe, parse_time
+from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache, condition, describe, parse_time
 from seatrial.spec.errors import Cause
 from seatrial.spec.events import HostExit, Interrupted, Started
 from seatrial.spec.options import RESTART_CODES
@@ -30,6 +32,26 @@ class Completion:
     started_at: datetime | None = None  # an estimate, for when no pod is left
     is_pass: bool = False
     settle_seconds: float = 0  # how long it must stay true before it is reported
+
+
+class Kill(BaseModel):
+    """The latest call of `interrupt`. It is kept in an annotation, since the pod itself is soon gone."""
+
+    host: int
+    pod: str  # its UID
+    attempt: int  # JobSet's count of restarts
+    at: datetime
+
+    @classmethod
+    def of(cls, owner: CachedObject) -> Self | None:
+        text = owner.body["metadata"].get("annotations", {}).get(KILL)
+        return cls.model_validate_json(text) if text else None
+
+    def has_happened(self, cache: ObjectCache, group: HostGroup, now: datetime) -> bool:
+        """Return whether it ended the host. The caller may have died first, or the host have passed."""
+        if (host := group.hosts.get(self.host)) and host.has_passed(now):
+            return False
+        return all(pod.terminating for pod in cache.all("Pod") if pod.uid == self.pod)
 
 
 def completion_of(

@@ -8,7 +8,7 @@ from math import inf
 from typing import Literal
 
 from seatrial.backends.kubernetes.api import Json
-from seatrial.backends.kubernetes.manifests import host_count, hosts_of
+from seatrial.backends.kubernetes.manifests.container import Shape
 from seatrial.backends.kubernetes.manifests.labels import NO_WORKDIR
 from seatrial.backends.kubernetes.watch import (
     CachedObject,
@@ -196,11 +196,10 @@ def node_lost_at(pod: CachedObject) -> datetime | None:
 
 class HostGroup:
     def __init__(self, workload: Workload, cache: ObjectCache) -> None:
-        self._workload = workload
+        self._shape = Shape.of(workload)
         self._cache = cache
-        self._host_indexes: dict[str, dict[str, int]] = {}
         self._dismissed: set[str] = set()
-        self.size = host_count(workload)
+        self.size = self._shape.hosts
         self.attempt = 0  # JobSet's count of restarts
         self.hosts: dict[int, Host] = {}
         self.helpers: list[CachedObject] = []  # pods with no host in them: Pathways workers
@@ -210,8 +209,10 @@ class HostGroup:
         pods = [pod for pod in self._cache.all("Pod") if pod.attempt == self.attempt]
         pods = [pod for pod in pods if pod.uid not in self._dismissed]
         pods.sort(key=lambda p: (p.created_at, not p.terminating and p.status.get("phase") != "Failed"))
-        self.helpers = [pod for pod in pods if not self._host_indexes_in(pod)]
-        found = [Host(index, pod, name) for pod in pods for name, index in self._host_indexes_in(pod).items()]
+        self.helpers = [pod for pod in pods if not self._shape.hosts_in(pod.body)]
+        found = [
+            Host(index, pod, name) for pod in pods for name, index in self._shape.hosts_in(pod.body).items()
+        ]
         newest = {host.index: host for host in found}
         if started:
             self.hosts = newest | self.hosts
@@ -225,16 +226,15 @@ class HostGroup:
         kept = {host.pod.uid for host in self.hosts.values()}
         self._dismissed |= {pod.uid for pod in self._cache.all("Pod") if _is_withdrawn(pod)} - kept
 
-    def _host_indexes_in(self, pod: CachedObject) -> dict[str, int]:
-        if pod.uid not in self._host_indexes:
-            self._host_indexes[pod.uid] = hosts_of(self._workload, pod.body)
-        return self._host_indexes[pod.uid]
-
     @property
     def latest_attempt(self) -> int:
         owner = self._cache.owner
         restarts = owner.status.get("restarts", 0) if owner else 0
         return int(max([restarts, *(pod.attempt for pod in self._cache.all("Pod"))]))
+
+    @property
+    def running(self) -> list[Host]:
+        return [host for _, host in sorted(self.hosts.items()) if host.pod.state(host.container, "running")]
 
     @property
     def jobs(self) -> list[CachedObject]:
@@ -266,12 +266,12 @@ class HostGroup:
 
     def log_name(self, pod: CachedObject, container: str) -> str:
         """Return the name of a container's log. Hosts' logs sort first, by their index and then by restart."""
-        index = self._host_indexes_in(pod).get(container)
+        index = self._shape.hosts_in(pod.body).get(container)
         if index is not None:
             restart = f"-restart{pod.attempt:03}" if pod.attempt else ""
             return f"{self.host_name(index)}{restart}-{pod.uid[:8]}"
         restarts = pod.containers[container].get("restartCount", 0)
-        place = pod.name.removeprefix(f"{self._workload.name}-").rpartition("-")[0]
+        place = pod.name.removeprefix(f"{self._cache.name}-").rpartition("-")[0]
         return f"side-{container}-{place}-{pod.uid[:8]}{f'-{restarts}' if restarts else ''}"
 
     def host_name(self, index: int) -> str:

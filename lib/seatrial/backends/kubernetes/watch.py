@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from seatrial.backends.http import ignoring
+from seatrial.backends.base import ignoring
 from seatrial.backends.kubernetes.api import RECONNECT, Json, Kube, status_of, time_of
 from seatrial.backends.kubernetes.manifests import labels
 from seatrial.retry import Pauses

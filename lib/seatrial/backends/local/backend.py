@@ -177,7 +177,9 @@ class LocalBackend(Backend):
             for path in sorted(self._root.glob("*")):
                 with suppress(FileNotFoundError, NotADirectoryError):
                     folder = Folder(path)
-                    resources.append(resource := Resource.model_validate_json(folder.labels.read_bytes()))
+                    if not (resource := Resource.stored_in(folder.labels.read_bytes())):
+                        continue  # as after a power cut
+                    resources.append(resource)
                     if folder.has_started() and not (folder.is_locked() or folder.is_held(resource)):
                         resource.size = 0
         return resources

@@ -14,7 +14,7 @@ from seatrial.backends.vms.provider import NotReady, Provider, Queued
 from seatrial.backends.vms.ssh import Login, remove_keys, save_keys
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.backends.vms.tpu import Tpus
-from seatrial.spec.errors import BadInput, InfraError
+from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, Output
 from seatrial.spec.names import slug
 from seatrial.spec.workload import Workload
@@ -38,10 +38,6 @@ class VmBackend(Backend):
 
     def follow(self, workload: Workload, cursors: Mapping[str, str]) -> AsyncGenerator[Event]:
         return Monitor(self._launcher(workload), cursors).events()
-
-    async def interrupt(self, workload: Workload, host: int) -> bool:
-        test, fix = workload.test, "run it on a GKE cluster or the local target"
-        raise BadInput(f"test {test.id!r}: a host cannot be interrupted on the VMs of {test.target!r}; {fix}")
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
         """Neither API can set a time limit on a running VM, so the janitor ends it."""

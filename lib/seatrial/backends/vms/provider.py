@@ -4,17 +4,14 @@ import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
 import httpx
-from pydantic import ValidationError
 
-from seatrial.backends.base import Finding, Request, Resource, finding_for
+from seatrial.backends.base import Finding, Request, Resource, finding_for, ignoring
 from seatrial.backends.google import Google, GoogleError
-from seatrial.backends.http import ignoring
 from seatrial.backends.vms.ssh import Login, Machine
 from seatrial.backends.vms.target import GpuVms, TpuVms
 from seatrial.retry import Backoff, Pauses
@@ -80,9 +77,7 @@ def metadata_of(workload: Workload, key: str) -> dict[str, str]:
 
 
 def resource_in(metadata: Mapping[str, str]) -> Resource | None:
-    with suppress(KeyError, ValidationError):
-        return Resource.model_validate_json(metadata[RESOURCE])
-    return None
+    return Resource.stored_in(metadata.get(RESOURCE))
 
 
 def with_key(metadata: Mapping[str, str], login: Login) -> dict[str, str]:

@@ -39,6 +39,8 @@ class Shape:
         self.labels = {labels.SITE: workload.site, labels.WORKLOAD: workload.name}
         self.secrets = [*test.secrets, *(name for name in cluster.secrets if name not in test.env)]
         self.kept_marker = f"{workload.name}.kept"
+        parts = math.ceil(workload.workdir.size / PART_BYTES) if workload.workdir else 0
+        self.parts = [f"{workload.name}.workdir-{n}" for n in range(parts)]  # the workdir's ConfigMaps
         # It differs between attempts, since pods on the nodes' network share their ports.
         self.port = PORTS[int(fingerprint(workload.name), 16) % len(PORTS)]
 
@@ -52,7 +54,16 @@ class Shape:
 
     @property
     def hosts(self) -> int:
+        """The number of containers that must exit 0."""
         return self.jobs * self.pods_per_job * len(self.containers)
+
+    def hosts_in(self, pod: Json) -> dict[str, int]:
+        """Return the host index of each of the test's own containers in a pod."""
+        tags = (pod["metadata"].get("labels") or {}) | (pod["metadata"].get("annotations") or {})
+        if tags.get(labels.REPLICATED_JOB, self.job) != self.job:
+            return {}
+        index = int(tags.get(labels.JOB_INDEX, 0)) * self.pods_per_job + int(tags[labels.COMPLETION_INDEX])
+        return {name: index * len(self.containers) + n for n, name in enumerate(self.containers)}
 
     @property
     def first_pod(self) -> str:
@@ -110,31 +121,9 @@ def tolerate(key: str) -> Json:
     return {"key": key, "operator": "Exists"}
 
 
-def host_count(workload: Workload) -> int:
-    """Return the number of containers that must exit 0."""
-    return Shape.of(workload).hosts
-
-
-def hosts_of(workload: Workload, pod: Mapping[str, Any]) -> dict[str, int]:
-    """Return the host index of each of the test's own containers in a pod."""
-    shape = Shape.of(workload)
-    tags = (pod["metadata"].get("labels") or {}) | (pod["metadata"].get("annotations") or {})
-    if tags.get(labels.REPLICATED_JOB, shape.job) != shape.job:
-        return {}
-    index = int(tags.get(labels.JOB_INDEX, 0)) * shape.pods_per_job + int(tags[labels.COMPLETION_INDEX])
-    return {name: index * len(shape.containers) + n for n, name in enumerate(shape.containers)}
-
-
 FOLDER = "/seatrial/workdir"
 PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
 KEY = "part"
-
-
-def part_names(shape: Shape) -> list[str]:
-    """Return the names of the ConfigMaps that hold the archive, in order."""
-    workload = shape.workload
-    count = math.ceil(workload.workdir.size / PART_BYTES) if workload.workdir else 0
-    return [f"{workload.name}.workdir-{index}" for index in range(count)]
 
 
 def part_data(archive: bytes, index: int) -> dict[str, str]:
@@ -142,16 +131,16 @@ def part_data(archive: bytes, index: int) -> dict[str, str]:
     return {KEY: base64.b64encode(archive[index * PART_BYTES : (index + 1) * PART_BYTES]).decode()}
 
 
-def unpack_script(shape: Shape, message_path: str) -> str:
-    parts = " ".join(f"{FOLDER}-{index}/{KEY}" for index in range(len(part_names(shape))))
+def _unpack_script(shape: Shape) -> str:
+    parts = " ".join(f"{FOLDER}-{index}/{KEY}" for index in range(len(shape.parts)))
     unpack = f'mkdir -p "$SEATRIAL_WORKDIR" && cat {parts} | tar -xzmof - -C "$SEATRIAL_WORKDIR"'
-    report = f'echo "{labels.NO_WORKDIR}: $SEATRIAL_MESSAGE" >{message_path}'
+    report = f'echo "{labels.NO_WORKDIR}: $SEATRIAL_MESSAGE" >{_MESSAGE_PATH}'
     return f'SEATRIAL_MESSAGE=$({{ {unpack}; }} 2>&1) && cd "$SEATRIAL_WORKDIR" || {{ {report}; exit 1; }}'
 
 
 def with_workdir(template: dict[str, Any], shape: Shape) -> dict[str, Any]:
     """Return a pod template in which the test's containers have the archive's parts, and each an empty folder."""
-    if not (names := part_names(shape)):
+    if not (names := shape.parts):
         return template
     volumes = [{"name": f"seatrial-part-{n}", "configMap": {"name": name}} for n, name in enumerate(names)]
     parts = [{"name": f"seatrial-part-{n}", "mountPath": f"{FOLDER}-{n}"} for n in range(len(names))]
@@ -286,7 +275,7 @@ def own_container(
         ours["SEATRIAL_OBJECT_PREFIX"] = f"{workload.name}-"
     if workload.workdir:
         ours["SEATRIAL_WORKDIR"] = FOLDER
-        prelude += f"\n{unpack_script(shape, _MESSAGE_PATH)}"
+        prelude += f"\n{_unpack_script(shape)}"
     if workload.keep:
         ours["SEATRIAL_KEPT"] = {
             "configMapKeyRef": {"name": shape.kept_marker, "key": "kept", "optional": True}
