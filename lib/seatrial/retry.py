@@ -2,18 +2,12 @@
 
 import asyncio
 import math
+import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tenacity import (
-    AsyncRetrying,
-    RetryCallState,
-    retry_if_exception,
-    retry_if_result,
-    wait_exponential,
-    wait_random_exponential,
-)
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, retry_if_result
 
 from seatrial import clock
 
@@ -31,19 +25,9 @@ class Backoff:
     tries: int | None = None
     jitter: bool = False
 
-    def retrying(self) -> AsyncRetrying:
-        curve = wait_random_exponential if self.jitter else wait_exponential
-        wait = curve(self.first, max=self.longest, exp_base=self.factor)
-        deadline = clock.monotonic() + self.seconds
-        return AsyncRetrying(
-            wait=lambda state: max(wait(state), _retry_after(state)),
-            stop=lambda state: clock.monotonic() >= deadline or state.attempt_number == self.tries,
-            retry_error_callback=_last_outcome,
-        )
-
 
 class Pauses:
-    """The pauses of one back-off, for a loop that yields events or decides for itself when to give up."""
+    """The pauses of one back-off. A loop uses them itself if it yields events, or decides when to give up."""
 
     def __init__(self, backoff: Backoff) -> None:
         self._backoff = backoff
@@ -59,7 +43,7 @@ class Pauses:
     def next(self) -> float:
         seconds = min(self._next, self._backoff.longest)
         self._next = seconds * self._backoff.factor
-        return seconds
+        return random.uniform(0, seconds) if self._backoff.jitter else seconds
 
     async def pause(self) -> None:
         await asyncio.sleep(self.next())
@@ -70,12 +54,21 @@ async def with_retries(
 ) -> T:
     """Call until there is no transient error. The last error is raised when the back-off gives up."""
     wanted = retry_if_exception(lambda error: isinstance(error, Exception) and is_transient(error))
-    return await backoff.retrying().copy(retry=wanted)(_awaited, call)
+    return await _retrying(backoff).copy(retry=wanted)(_awaited, call)
 
 
 async def poll(call: Callable[[], Awaitable[T]], backoff: Backoff) -> T:
     """Call until the answer is true. The last answer is returned when the back-off gives up."""
-    return await backoff.retrying().copy(retry=retry_if_result(lambda answer: not answer))(_awaited, call)
+    return await _retrying(backoff).copy(retry=retry_if_result(lambda answer: not answer))(_awaited, call)
+
+
+def _retrying(backoff: Backoff) -> AsyncRetrying:
+    pauses = Pauses(backoff)
+    return AsyncRetrying(
+        wait=lambda state: max(pauses.next(), _retry_after(state)),
+        stop=lambda state: pauses.waited >= backoff.seconds or state.attempt_number == backoff.tries,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
 
 
 async def _awaited(call: Callable[[], Awaitable[T]]) -> T:
@@ -85,7 +78,3 @@ async def _awaited(call: Callable[[], Awaitable[T]]) -> T:
 def _retry_after(state: RetryCallState) -> float:
     """Return the pause that a server asked for, which an error may carry as `retry_after`."""
     return getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
-
-
-def _last_outcome(state: RetryCallState) -> object:
-    return state.outcome and state.outcome.result()

@@ -1,5 +1,6 @@
 """The interface of a backend, and its errors. Any process can make any call, and repeat all but `interrupt`."""
 
+import asyncio
 import datetime as dt
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -81,6 +82,14 @@ def ignoring(*statuses: int) -> Iterator[None]:
     except HttpError as error:
         if error.status not in statuses:
             raise
+
+
+async def cancel_all(tasks: Sequence[asyncio.Task[None]]) -> None:
+    """Cancel tasks until they have ended, since httpx can swallow a cancel that comes as a connection opens."""
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=0.1)
 
 
 def check_host(workload: Workload, host: int, hosts: int) -> None:

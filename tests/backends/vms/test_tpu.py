@@ -1,6 +1,7 @@
 """Queued resources: what is asked for, each way not to get it, and giving it back."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -126,6 +127,23 @@ class TestAsking(OnTpus):
         with pytest.raises(InfraError, match=r"no quota: .*ask for quota") as raised:
             await start("true")
         assert (raised.value.cause, raised.value.retry) == ("config", False)
+
+    async def test_a_cancel_that_httpx_swallows_holds_up_no_delete(self, vms, backend, start, monkeypatch):
+        machines, asking = Tpus.machines, asyncio.Event()
+
+        async def swallowing(*arguments):
+            if not asking.is_set():
+                asking.set()
+                with suppress(asyncio.CancelledError):
+                    await asyncio.Future()
+            return await machines(*arguments)
+
+        monkeypatch.setattr(Tpus, "machines", swallowing)
+        vms.tpu.first_state = "WAITING_FOR_RESOURCES"
+        workload = await start("true")
+        await asking.wait()
+        await asyncio.wait_for(backend.delete(workload.name), 30)
+        assert await backend.owned() == []
 
     async def test_waiting_past_the_queue_clock(self, vms, backend, start):
         vms.tpu.first_state = "WAITING_FOR_RESOURCES"

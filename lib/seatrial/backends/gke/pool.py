@@ -13,14 +13,13 @@ from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from seatrial.backends.base import Finding, finding_for, ignoring
+from seatrial.backends.base import Finding, cancel_all, finding_for, ignoring
 from seatrial.backends.gke.backend import GKE_API, GkeBackend
 from seatrial.backends.gke.target import GkeCluster, NodePool
 from seatrial.backends.google import GoogleError
 from seatrial.backends.kubernetes.api import Json
 from seatrial.backends.kubernetes.backend import is_live
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.backends.kubernetes.watch import stop
 from seatrial.retry import Backoff, Pauses, poll
 from seatrial.spec.errors import InfraError
 from seatrial.spec.workload import Workload
@@ -126,7 +125,7 @@ class PoolBackend(GkeBackend):
             async with self._deciding:
                 if await self._needed():
                     return False
-                await stop(self._regrowths)
+                await cancel_all(self._regrowths)
                 if operation := await self._resize(0, began):
                     self._scale_down = operation
                     if not await self._needed():
@@ -172,7 +171,7 @@ class PoolBackend(GkeBackend):
         )
 
     async def close(self) -> None:
-        await stop(self._regrowths)
+        await cancel_all(self._regrowths)
         tasks, self._shrinking = self._shrinking, set()
         for result in await asyncio.gather(*tasks, return_exceptions=True):
             if isinstance(result, Exception):

@@ -7,13 +7,14 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from seatrial.backends.base import cancel_all
 from seatrial.backends.kubernetes import pending
 from seatrial.backends.kubernetes.api import Kube
 from seatrial.backends.kubernetes.completion import Completion, completion_of
 from seatrial.backends.kubernetes.hosts import Host, HostGroup, node_lost_at
 from seatrial.backends.kubernetes.logs import LogReader
 from seatrial.backends.kubernetes.manifests import labels
-from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache, Watch, give_up_after, stop
+from seatrial.backends.kubernetes.watch import CachedObject, ObjectCache, Watch, give_up_after
 from seatrial.retry import Backoff, with_retries
 from seatrial.spec.errors import InfraError
 from seatrial.spec.events import Event, HostExit, Interrupted, Output, Started, Tick, Waiting
@@ -69,7 +70,7 @@ class Monitor:
                         yield event
                 producer.result()
             finally:
-                await stop([producer, *(log.task for log in self._logs.values())])
+                await cancel_all([producer, *(log.task for log in self._logs.values())])
 
     @property
     def _now(self) -> datetime:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from seatrial.backends.base import ignoring
+from seatrial.backends.base import cancel_all, ignoring
 from seatrial.backends.kubernetes.api import RECONNECT, Json, Kube, status_of, time_of
 from seatrial.backends.kubernetes.manifests import labels
 from seatrial.retry import Pauses
@@ -305,7 +305,7 @@ class Watch:
 
     async def close(self) -> None:
         tasks, self._tasks = self._tasks, []
-        await stop(tasks)
+        await cancel_all(tasks)
 
 
 def give_up_after(since: float, error: InfraError | None) -> None:
@@ -313,11 +313,3 @@ def give_up_after(since: float, error: InfraError | None) -> None:
     if error and time.monotonic() - since > UNREACHABLE_SECONDS:
         # Not tried again: the workload may still be running, and a second would double the hardware.
         raise InfraError(f"gave up after {UNREACHABLE_SECONDS / 60:.2g} min out of reach: {error}")
-
-
-async def stop(tasks: list[asyncio.Task[None]]) -> None:
-    # httpx can swallow a cancel that comes just as a connection opens.
-    while running := [task for task in tasks if not task.done()]:
-        for task in running:
-            task.cancel()
-        await asyncio.wait(running, timeout=0.1)

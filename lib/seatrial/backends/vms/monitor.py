@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from seatrial.backends.base import cancel_all
 from seatrial.backends.google import GoogleError
 from seatrial.backends.remote.supervisor import Exit, WorkerStatus
 from seatrial.backends.vms import worker
@@ -211,7 +212,7 @@ class Launcher:
                     yield Output(datetime.now(UTC), f"host-{host}", data, str(offsets[host]))
                 await asyncio.sleep(0.02)
         finally:
-            deleting.cancel()
+            await cancel_all([deleting])
             await asyncio.gather(deleting, return_exceptions=True)
 
     async def stop(self) -> None:
@@ -235,8 +236,9 @@ class Launcher:
 
     async def _cancel_start(self) -> None:
         if self._starting:
-            self._starting.cancel()
-        await asyncio.gather(*filter(None, [self._starting, self._requesting]), return_exceptions=True)
+            await cancel_all([self._starting])
+        if self._requesting:
+            await asyncio.gather(self._requesting, return_exceptions=True)
 
     async def close(self) -> None:
         await self._cancel_start()
