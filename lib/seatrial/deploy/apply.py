@@ -93,9 +93,8 @@ class SiteBlock(ServerObject):
         saved = self.client.read_block_document_by_name(self.name, Site.get_block_type_slug())
         lost = {path.partition(".")[0] for path in lost_fields(saved)}
         self._intact = saved.data.keys() - lost
-        form = {
-            "form": None if lost or not saved.block_schema else saved.block_schema.checksum
-        }  # so it is saved
+        # With no form, a block that has lost a field is saved again.
+        form = {"form": saved.block_schema.checksum if saved.block_schema and not lost else None}
         try:
             return self.fields(Site.model_validate(saved.data)) | form
         except ValidationError:
@@ -396,8 +395,10 @@ class _Deploy:
         self.changes: list[Change] = []
 
     def sync_all(self, project: Project, save_site: bool) -> None:
-        client = self._client
-        site = self._site_block(project.site) if save_site else project.site
+        client, site = self._client, project.site
+        if save_site:  # from here on, the site has the edits that were made on the server
+            block = SiteBlock(client, self._site)
+            site = block.site(self._sync(block, block.fields(site)).fields)
         self._ledger.production = site.production
         for name, template in project.pools.items():
             self._pool(WorkPool(client, name, pool_type(template)), {"template": template})
@@ -416,11 +417,6 @@ class _Deploy:
         before, now = self._before, self._ledger
         if not self._dry_run and (now.production, now.written) != (before.production, before.written):
             now.save(self._site, overwrite=True)
-
-    def _site_block(self, site: model.Site) -> Site:
-        """Save the site's block, and return the site with the edits that were made on the server."""
-        block = SiteBlock(self._client, self._site)
-        return block.site(self._sync(block, block.fields(site)).fields)
 
     def _pool(self, pool: WorkPool, wanted: Json) -> None:
         """Save a work pool, unless another production site has written it."""

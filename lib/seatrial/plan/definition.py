@@ -4,6 +4,7 @@ import datetime as dt
 import inspect
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -192,8 +193,6 @@ def _adapter(parameter: inspect.Parameter) -> TypeAdapter[Any]:
 def _coerce(value: Any, adapter: TypeAdapter[Any]) -> Any:
     # On a command line, a list or a mapping is written in JSON.
     if isinstance(value, str) and value.startswith(("[", "{")):
-        try:
+        with suppress(ValidationError):
             return adapter.validate_json(value)
-        except ValidationError:
-            pass
     return adapter.validate_python(value)

@@ -5,9 +5,13 @@ import os
 import socket
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from prefect.client.schemas.objects import FlowRun
+
+from seatrial.plan.workdir import git
+from seatrial.spec.errors import BadInput
 
 
 def started_by(flow_run: FlowRun) -> str:
@@ -26,14 +30,9 @@ def commit_of(file: Path) -> tuple[str | None, bool]:
 
     An image holds no repository, so its build leaves the commit in $SEATRIAL_COMMIT. This blocks.
     """
-
-    def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", "--literal-pathspecs", *arguments]
-        done = subprocess.run(command, cwd=file.parent, capture_output=True, check=True, timeout=30)
-        return done.stdout.decode(errors="replace").strip()
-
-    with suppress(OSError, subprocess.SubprocessError):
-        commit, changed = git("rev-parse", "HEAD"), git("status", "--porcelain", "--untracked-files=no")
-        return commit, bool(changed or not git("ls-files", "--", file.name))
+    ask = partial(git, file.parent, "--literal-pathspecs", timeout=30)
+    with suppress(BadInput, subprocess.TimeoutExpired):
+        commit, changed = ask("rev-parse", "HEAD"), ask("status", "--porcelain", "--untracked-files=no")
+        return commit, bool(changed or not ask("ls-files", "--", file.name))
     built = os.environ.get("SEATRIAL_COMMIT", "")
     return built.removesuffix("-dirty") or None, built.endswith("-dirty")

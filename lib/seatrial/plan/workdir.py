@@ -144,34 +144,30 @@ def commit_subject(folder: Path, commit: str) -> str:
 def pack_commit(folder: Path, commit: str, archive: Path) -> Workdir:
     """Pack the folder as a commit has it."""
     with tempfile.TemporaryDirectory(prefix="seatrial-") as scratch:
-        tree, index = Path(scratch, "tree"), str(Path(scratch, "index"))
+        tree, index = Path(scratch, "tree"), Path(scratch, "index")
         root = Path(git(folder, "rev-parse", "--show-toplevel"))
         inside = git(folder, "rev-parse", "--show-prefix")
-        git(root, "read-tree", "--no-sparse-checkout", f"{commit}:{inside}", GIT_INDEX_FILE=index)
+        git(root, "read-tree", "--no-sparse-checkout", f"{commit}:{inside}", index=index)
         if any(
-            line.startswith("160000 ")
-            for line in git(root, "ls-files", "--stage", GIT_INDEX_FILE=index).splitlines()
+            line.startswith("160000 ") for line in git(root, "ls-files", "--stage", index=index).splitlines()
         ):
             raise BadInput(
                 f"{folder} has submodules at {commit[:12]}, which cannot be sent; choose a folder with none"
             )
-        git(root, "checkout-index", "--all", f"--prefix={tree}/", GIT_INDEX_FILE=index)
+        git(root, "checkout-index", "--all", f"--prefix={tree}/", index=index)
         # In a repository of its own, so that a tracked file is sent even if git would ignore it.
         git(tree, "init", "--quiet")
         git(tree, "add", "--force", ".")
         return pack(tree, archive)
 
 
-def git(folder: Path, *arguments: str, **variables: str) -> str:
+def git(folder: Path, *arguments: str, index: Path | None = None, timeout: float | None = None) -> str:
     """Return what git prints in a folder, or raise `BadInput`."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
+    env = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK} | {"LC_ALL": "C"}
+    env |= {"GIT_INDEX_FILE": str(index)} if index else {}
     try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            cwd=folder,
-            env=inherited | variables | {"LC_ALL": "C"},
-            capture_output=True,
-        )
+        command = ["git", "--no-optional-locks", *arguments]
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=timeout)
     except OSError as error:
         raise BadInput(f"git cannot read {folder}: {error.strerror}") from None
     if done.returncode:

@@ -11,7 +11,7 @@ from seatrial.judge.differences import all_changes
 from seatrial.records import packages
 from seatrial.records.run_record import RunRecord
 from seatrial.report import text
-from seatrial.report.documents import number
+from seatrial.report.documents import number, seconds
 from seatrial.spec.errors import InfraError
 from seatrial.spec.names import image_digest
 from seatrial.spec.result import Result
@@ -42,7 +42,7 @@ def rows(before: Result, after: Result) -> list[dict[str, str]]:
     table = [
         ("date", *(f"{each.date}{' (trial)' if each.trial else ''}" for each in (before, after)), ""),
         ("verdict", text.verdict(before), text.verdict(after), ""),
-        ("duration", *durations, _change(_seconds(before), _seconds(after)) * (len(set(durations)) > 1)),
+        ("duration", *durations, _change(seconds(before), seconds(after)) * (len(set(durations)) > 1)),
         ("image", *(image_digest(each.image) for each in (before, after)), ""),
         ("commit", *((each.commit or "")[:12] + " (dirty)" * each.dirty for each in (before, after)), ""),
     ]
@@ -65,11 +65,7 @@ def _run(result: Result) -> dict[str, Any]:
     fields = result.model_dump(
         mode="json", include={"date", "verdict", "headline", "trial", "image", "commit"}
     )
-    return fields | {"seconds": _seconds(result)}
-
-
-def _seconds(result: Result) -> float | None:
-    return None if result.duration is None else result.duration.total_seconds()
+    return fields | {"seconds": seconds(result)}
 
 
 def _change(before: float | None, after: float | None) -> str:

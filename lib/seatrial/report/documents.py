@@ -24,12 +24,11 @@ def run_document(suite: str, results: Sequence[Result]) -> dict[str, Any]:
 
 
 def history_document(results: Sequence[Result]) -> list[dict[str, Any]]:
-    return [
-        json.loads(result.model_dump_json())
-        | _test(result)
-        | {"seconds": None if result.duration is None else result.duration.total_seconds()}
-        for result in results
-    ]
+    return [json.loads(r.model_dump_json()) | _test(r) | {"seconds": seconds(r)} for r in results]
+
+
+def seconds(result: Result) -> float | None:
+    return None if result.duration is None else result.duration.total_seconds()
 
 
 def _test(result: Result) -> dict[str, Any]:
@@ -43,14 +42,9 @@ def _test(result: Result) -> dict[str, Any]:
         "flaky": result.flaky,
         "metrics": {name: number(value) for name, value in result.metrics.items()},
         "checks": [
-            {
-                "metric": c.metric,
-                "passed": c.passed,
-                "state": c.state,
-                "message": c.message,
-                "value": number(c.value),
-            }
-            for c in result.checks
+            check.model_dump(include={"metric", "passed", "message"})
+            | {"state": check.state, "value": number(check.value)}
+            for check in result.checks
         ],
         "warnings": list(result.warnings),
         "output": result.output,
@@ -84,8 +78,7 @@ def junit_xml(results: Sequence[Result]) -> bytes:
 
 
 def _case(result: Result) -> TestCase:
-    seconds = result.duration.total_seconds() if result.duration else 0
-    case = TestCase(one_line(result.id), classname=one_line(result.suite), time=seconds)
+    case = TestCase(one_line(result.id), classname=one_line(result.suite), time=seconds(result) or 0)
     if not result.passed:
         # CI systems show a skip as green, so a skipped or cancelled test that counts is an error.
         kind = Skipped if not is_red(result) else Failure if result.verdict == "failed" else Error

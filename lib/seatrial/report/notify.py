@@ -56,7 +56,7 @@ async def of_suite(
     if not (site.notify and results):
         return
     suite = results[0].suite
-    notifications, states = _notifications(await _read_sent(site, suite), results)
+    notifications, states = _notifications(await asyncio.to_thread(_read_sent, site, suite), results)
     leaks = [name for name in leaks if not await _was_sent(site, stuck(name))]
     sections = {
         FAILING: [_failure(result) for result in notifications[FAILING]],
@@ -94,7 +94,7 @@ async def forget(site: Site, key: str) -> None:
 
 async def team_of(site: Site, suite: str) -> str | None:
     """Return the team of a suite, as of its latest run."""
-    return (await _read_sent(site, suite)).team
+    return (await asyncio.to_thread(_read_sent, site, suite)).team
 
 
 def stuck(workload_name: str) -> str:
@@ -176,15 +176,15 @@ def _store(site: Site) -> Store[SentNotifications]:
     return Store(f"{site.output_root}records/told/{site.name}/suites/", SentNotifications)
 
 
-async def _read_sent(site: Site, suite: str) -> SentNotifications:
-    return await asyncio.to_thread(_store(site).get, file_name(suite)) or SentNotifications()
+def _read_sent(site: Site, suite: str) -> SentNotifications:
+    return _store(site).get(file_name(suite)) or SentNotifications()
 
 
 def _save_sent(site: Site, suite: str, team: str | None, states: dict[str, NotifiedState]) -> None:
     """Store the states. The file is read again, since another run may have ended in the meantime."""
     with _SAVING:
-        sent = _store(site).get(file_name(suite)) or SentNotifications()
-        _store(site).put(file_name(suite), SentNotifications(team=team, tests=sent.tests | states))
+        tests = _read_sent(site, suite).tests | states
+        _store(site).put(file_name(suite), SentNotifications(team=team, tests=tests))
 
 
 async def _was_sent(site: Site, key: str) -> bool:
@@ -193,9 +193,8 @@ async def _was_sent(site: Site, key: str) -> bool:
 
 
 async def _mark_sent(site: Site, key: str) -> None:
-    await asyncio.to_thread(
-        storage.write, paths.notified_event(site.output_root, site.name, key), key.encode()
-    )
+    url = paths.notified_event(site.output_root, site.name, key)
+    await asyncio.to_thread(storage.write, url, key.encode())
 
 
 MAX_ENTRIES = 10  # under each heading: a chat is no place for a list of 300
