@@ -28,11 +28,16 @@ def test_the_summary_shows_evidence_and_warnings_as_text(tmp_path):
 
 def test_a_pipe_gets_one_line_for_each_change():
     view = ProgressView(Console(file=(out := StringIO()), force_interactive=False))
-    view.begin("sample", 1)
-    for news in [("waiting",), *[("waiting", "quota")] * 2, ("running", "1"), ("running", "2"), ("judging",)]:
-        view.update(Progress("t", *news))
-    view.update(Progress("t", "done", result=result_of("t")))
-    view.end()
+    with view.showing("sample", 1):
+        for news in [
+            ("waiting",),
+            *[("waiting", "quota")] * 2,
+            ("running", "1"),
+            ("running", "2"),
+            ("judging",),
+        ]:
+            view.update(Progress("t", *news))
+        view.update(Progress("t", "done", result=result_of("t")))
     assert out.getvalue() == "sample: 1 test\nwaiting   t: quota\nrunning   t\npassed    t: why\n"
 
 

@@ -11,18 +11,10 @@ from cyclopts import App, CycloptsError, Parameter
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.text import printable
 
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("seatrial")
-
-
 app = App(
     name="seatrial",
     help="Run ML tests on TPUs, GPUs or this machine, and judge them.",
-    version=_version,
-    default_parameter=Parameter(negative=(), show_default=False),
+    default_parameter=Parameter(negative=(), show_default=False, json_list=False),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
@@ -43,6 +35,7 @@ for position, name in enumerate(COMMANDS):  # by name, so that only the chosen o
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0 if all is well, 1 if something did not pass, and 2 on bad input."""
+    os.environ.setdefault("DO_NOT_TRACK", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that lacks a character is no reason to stop
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -2,7 +2,6 @@
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
-from seatrial.report.terminal import print_table
 from seatrial.spec.accelerators import families
 from seatrial.spec.errors import BadInput
 
@@ -27,14 +26,10 @@ def accelerators(family: str = "", /, *, site: options.SiteRef = None, json: opt
     if json:
         output.print_json(listed)
     elif family:
-        print_table(
-            output.console(), [{name: str(value or "") for name, value in row.items()} for row in listed]
-        )
+        output.print_table(listed)
     else:
         rows = []
         for name, members in found.items():
             more = f" and {len(members) - SHOWN} more, to {members[-1].name}" if members[SHOWN:] else ""
             rows.append({"family": name, "names": " ".join(each.name for each in members[:SHOWN]) + more})
-        print_table(
-            output.console(), [*rows, {"family": "CPUs", "names": "MACHINE_TYPE-HOSTS, as n2-standard-64-1"}]
-        )
+        output.print_table([*rows, {"family": "CPUs", "names": "MACHINE_TYPE-HOSTS, as n2-standard-64-1"}])

@@ -5,30 +5,27 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 from statistics import median
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
-from seatrial.cli.history import Dataset, Days, latest, read_test
+from seatrial.cli.history import Dataset, Days, read_test
 from seatrial.cli.plan import make_plans
 from seatrial.history.nights import nightly, ran_to_the_end
 from seatrial.report import text
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.result import Result
-from seatrial.spec.text import one_line, printable
+from seatrial.spec.text import one_line
 
 # A long run of failures may span several levels, and only the latest is meant.
 MAX_NIGHTS = 5
 
 
 def accept(
-    test: str,
+    test: options.Test,
     /,
     *,
-    metric: Annotated[Sequence[str], Parameter(json_list=False)] = (),
-    suite: str | None = None,
+    metric: Sequence[str] = (),
+    suite: options.SuiteOfTest = None,
     days: Days = 14,
     dataset: Dataset = None,
     site: options.SiteRef = None,
@@ -37,36 +34,34 @@ def accept(
 
     Parameters
     ----------
-    test
-        A test's id, or a glob that matches one.
     metric
         A metric to accept. Repeat it for more. Default: those that failed or were suspect on the latest night.
-    suite
-        Its suite's name, if several suites have this id.
     """
     opened = site_of(site)
     from seatrial.records import baselines
 
-    results = [result for result in read_test(opened, dataset, suite, days, test) if result.suite]
-    named = latest(results, test, days)
-    nights = nightly(r for r in results if (r.suite, r.id) == (named.suite, named.id) and ran_to_the_end(r))
+    results = read_test(opened, dataset, suite, days, test)
+    id, nights = (
+        results[-1].id,
+        nightly(result for result in results if result.suite and ran_to_the_end(result)),
+    )
     if not nights:
-        raise BadInput(f"{named.id!r} has not run to its end in {days} days, but for trials; see --days")
+        raise BadInput(f"{id!r} has not run to its end in {days} days, but for trials; see --days")
     metrics = sorted(set(metric) or _failed(nights[-1]))
     if not metrics:
-        raise BadInput(f"{named.id!r} failed no check on {nights[-1].date}; name a metric with --metric")
+        raise BadInput(f"{id!r} failed no check on {nights[-1].date}; name a metric with --metric")
     shown = {name: _nights_of_level(name, nights) for name in metrics}
     levels = [
         baselines.Acceptance(metric=name, first=level[0].date, last=level[-1].date)
         for name, level in shown.items()
     ]
-    url = baselines.accept(opened, named.suite, named.id, levels)
+    url = baselines.accept(opened, nights[-1].suite, id, levels)
     for name, level in shown.items():
         for label in (m.label for m in level[-1].measurements if m.metric == name):
             values = [night.metrics[label] for night in level if label in night.metrics]
             source = f"from {text.count(len(values), 'night')} to {level[-1].date}"
-            print(one_line(f"{named.id}: the baseline of {label} is now {median(values):.6g}, {source}"))
-    print(printable(f"Only NoRegression checks use it. To undo it, remove it from {url}"))
+            print(one_line(f"{id}: the baseline of {label} is now {median(values):.6g}, {source}"))
+    output.say(f"Only NoRegression checks use it. To undo it, remove it from {url}")
 
 
 def _failed(night: Result) -> set[str]:
@@ -93,23 +88,22 @@ def _nights_of_level(metric: str, nights: list[Result]) -> list[Result]:
 DAYS = 14
 
 
-def golden(suite: str, test: str, /, *, date: dt.date | None = None, site: options.SiteRef = None) -> None:
+def golden(
+    suite: options.Suite, test: str, /, *, date: dt.date | None = None, site: options.SiteRef = None
+) -> None:
     """Record or update a test's golden curves from its latest run.
 
     Parameters
     ----------
-    suite
-        A suite's name under ./flows, or a .py file.
     test
         The test's id.
     date
         Take the run of this date.
     """
     chosen = site_of(site)
-    with output.stdout_reserved():
-        tests = {
-            each.id: (plan.definition, each) for plan in make_plans(suite, chosen, {}) for each in plan.tests
-        }
+    tests = {
+        each.id: (plan.definition, each) for plan in make_plans(suite, chosen, {}) for each in plan.tests
+    }
     from seatrial.records.curves import record_golden
 
     if test not in tests:
@@ -123,12 +117,12 @@ def golden(suite: str, test: str, /, *, date: dt.date | None = None, site: optio
     results.sort(key=lambda result: result.ended_at)
     while results and results[-1].trial and not results[-1].unrecorded:
         passed_over = results.pop()
-        print(printable(f"Passed over {passed_over.output}, as it had a changed parameter or image"))
+        output.say(f"Passed over {passed_over.output}, as it had a changed parameter or image")
     if not results:
         raise BadInput(
             f"test {test!r} has run only with a changed parameter or image; run it as it is written"
         )
     result = results[-1]
     written = record_golden(described, result, chosen.output_root)
-    print(printable(f"From the {'trial' if result.trial else 'run'} of {result.date}, in {result.output}"))
-    print("\n".join(map(printable, written)))
+    output.say(f"From the {'trial' if result.trial else 'run'} of {result.date}, in {result.output}")
+    output.say(*written)

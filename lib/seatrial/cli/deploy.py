@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from seatrial.cli import options, output
-from seatrial.cli.embedded import configured_server
+from seatrial.cli.embedded import EmbeddedServer, choose_server
 from seatrial.report.text import count
 from seatrial.site.model import is_block
 from seatrial.spec.errors import BadInput, InfraError
-from seatrial.spec.text import printable
 
 if TYPE_CHECKING:
     from seatrial.deploy.apply import Change
@@ -45,14 +43,13 @@ def deploy(
     """
     if write_yaml and (dry_run or overwrite or json):
         raise BadInput("--write-yaml only writes prefect.yaml; leave out --dry-run, --overwrite and --json")
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy.apply import apply, create_tables
     from seatrial.deploy.project import PREFECT_YAML, pin_image, read_project, render_yaml, yaml_is_stale
     from seatrial.site.block import load_site
 
     from_block = is_block(site)
     if from_block or not write_yaml:
-        if (server := configured_server()) is None:
+        if isinstance(server := choose_server(site, by_profile=True), EmbeddedServer):
             raise BadInput(NO_SERVER)
         server.wait_until_ready()
     with output.stdout_reserved():
@@ -75,8 +72,7 @@ def deploy(
         )
     else:
         for change in changes:
-            for line in _describe(change, dry_run):
-                print(printable(line))
+            output.say(*_describe(change, dry_run))
         print(_summary(changes, dry_run))
 
 
@@ -123,17 +119,12 @@ def init(
     target
         Where the site's tests run. With `local`, all runs on this machine.
     """
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy import starter
 
     source = starter.installed_from()
     try:
-        for name, text in starter.files(starter.site_name(folder.resolve()), source, target).items():
-            _create(folder / name, text)
-        try:
-            _create(folder / "prefect.yaml", prefect_yaml(folder))
-        except BadInput as error:  # in a file that was there before
-            output.warn(f"prefect.yaml is not written: {error}")
+        _create(folder, starter.files(starter.site_name(folder.resolve()), source, target))
+        _create(folder, _prefect_yaml(folder))
     except OSError as error:
         raise BadInput(f"cannot write {error.filename}: {error.strerror}; choose another folder") from None
     if target != "local":
@@ -155,26 +146,31 @@ def warn_of_source(source: str, has_image: bool = True) -> None:
         output.warn(f"pyproject.toml depends on {source}; give `docker build` your key with `--ssh default`")
     else:  # an address does not show whether it is private
         flag = "--secret id=netrc,src=$HOME/.netrc"
-        print(printable(f"If {source} needs a password, give `docker build` that with `{flag}`."))
+        output.say(f"If {source} needs a password, give `docker build` that with `{flag}`.")
 
 
-def _create(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        print(printable(f"kept {path}, which exists"))
-    else:
-        print(printable(f"created {path}"))
+def _create(folder: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+            output.say(f"created {path}")
+        except FileExistsError:
+            output.say(f"kept {path}, which exists")
 
 
-def prefect_yaml(folder: Path) -> str:
+def _prefect_yaml(folder: Path) -> dict[str, str]:
+    """Return that file by its name, or nothing if a person's own file in the folder has a mistake."""
     from seatrial.deploy.project import read_project, render_yaml
     from seatrial.site.block import load_site
 
-    with contextlib.chdir(folder), output.stdout_reserved():
-        return render_yaml(read_project(asyncio.run(load_site("blocks/prod.py"))))
+    try:
+        with contextlib.chdir(folder), output.stdout_reserved():
+            return {"prefect.yaml": render_yaml(read_project(asyncio.run(load_site("blocks/prod.py"))))}
+    except BadInput as error:
+        output.warn(f"prefect.yaml is not written: {error}")
+        return {}
 
 
 def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) -> None:
@@ -189,7 +185,6 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
     into
         The folder to write. A file there that a person has edited is kept.
     """
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     from seatrial.deploy import starter
     from seatrial.xlml import environment, repository, suites
 
@@ -206,10 +201,7 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
         files["pyproject.toml"] += repository.RUFF
         files["README.md"] = files["README.md"].replace("smoke", result.suites[0].name)
         kept = repository.write(into, files | repository.files(result, site, checkout, python))
-        try:
-            kept += repository.write(into, {"prefect.yaml": prefect_yaml(into)})
-        except BadInput as error:  # in a file that a person has edited
-            output.warn(f"prefect.yaml is not written: {error}")
+        kept += repository.write(into, _prefect_yaml(into))
     except OSError as error:
         raise BadInput(f"cannot use {error.filename}: {error.strerror}; check both folders") from None
     warn_of_source(source)
@@ -223,8 +215,4 @@ def import_xlml(checkout: Path, /, *, into: Path, json: options.Json = False) ->
     lost = sum("test" in entry for entry in result.left_out)
     print(f"Imported {count(tests, 'test')} in {count(len(result.suites), 'suite')}.")
     print(f"Left out {count(lost, 'test')}, and {count(len(result.left_out) - lost, 'other DAG')}.")
-    print(
-        printable(
-            f"Read {into / 'MIGRATION.md'}, and in that folder try: seatrial plan --site blocks/prod.py"
-        )
-    )
+    output.say(f"Read {into / 'MIGRATION.md'}, and in that folder try: seatrial plan --site blocks/prod.py")

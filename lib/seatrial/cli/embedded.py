@@ -165,27 +165,24 @@ class OutsideServer:
 Server = EmbeddedServer | OutsideServer
 
 
-def choose_server(site: str | None) -> Server:
-    """Return the server for a site. A Prefect profile counts only if the site is a saved block."""
-    return configured_server(by_profile=is_block(site)) or EmbeddedServer()
+def choose_server(site: str | None, *, by_profile: bool = False) -> Server:
+    """Return the server that Prefect's settings name, or else the embedded one.
 
-
-def configured_server(*, by_profile: bool = True) -> OutsideServer | None:
-    """Return the server that Prefect's own settings name, if any."""
+    A Prefect profile counts only with `by_profile`, or if the site is a saved block.
+    """
     # Prefect's lines still reach its UI. The console is for progress and verdicts.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     if url := os.environ.get("PREFECT_API_URL"):
         return OutsideServer(url)
-    if not by_profile:
-        return None
+    if not (by_profile or is_block(site)):
+        return EmbeddedServer()
     # In another process: importing Prefect here would fix its settings before an embedded server could.
     ask = "from prefect.settings import get_current_settings; print(get_current_settings().api.url or '')"
     answer = subprocess.run([sys.executable, "-P", "-c", ask], capture_output=True, text=True)
     if answer.returncode:
         why = answer.stderr.strip().rpartition("\n")[2]
         raise BadInput(f"Prefect cannot read its settings ({why}); see `prefect config view`")
-    return OutsideServer(url) if (url := answer.stdout.strip()) else None
+    return OutsideServer(url) if (url := answer.stdout.strip()) else EmbeddedServer()
 
 
 def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> Site:
@@ -194,7 +191,8 @@ def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> Site:
 
     if is_block(ref):
         server.wait_until_ready()
-    site = asyncio.run(load_site(ref))
+    with output.stdout_reserved():
+        site = asyncio.run(load_site(ref))
     if to_use and site.names_blocks and isinstance(server, EmbeddedServer):
         server.wait_until_ready()
     return site
@@ -202,19 +200,18 @@ def open_site(ref: str | None, server: Server, *, to_use: bool = True) -> Site:
 
 def site_of(ref: str | None) -> Site:
     """Return the site for a command that runs nothing. It does without Prefect wherever it can."""
-    with output.stdout_reserved():
-        server = choose_server(ref)
-        if (chosen := chosen_site(ref)) is None:
-            return Site(name=EMBEDDED)
-        if is_block(ref) and (file := Path("blocks", f"{chosen}.py")).is_file():
-            try:
-                server.wait_until_ready()
-            except BadInput:
-                output.warn(f"Prefect's server does not answer, so the site is read from {file}")
-                ref = str(file)
-        site = open_site(ref, server, to_use=False)
-        if site.connects_by_blocks and isinstance(server, EmbeddedServer):
+    server = choose_server(ref)
+    if (chosen := chosen_site(ref)) is None:
+        return Site(name=EMBEDDED)
+    if is_block(ref) and (file := Path("blocks", f"{chosen}.py")).is_file():
+        try:
             server.wait_until_ready()
+        except BadInput:
+            output.warn(f"Prefect's server does not answer, so the site is read from {file}")
+            ref = str(file)
+    site = open_site(ref, server, to_use=False)
+    if site.connects_by_blocks and isinstance(server, EmbeddedServer):
+        server.wait_until_ready()
     return site
 
 

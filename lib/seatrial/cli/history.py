@@ -16,7 +16,6 @@ from seatrial.history.nights import by_date, was_tried
 from seatrial.report import text
 from seatrial.report.documents import history_document
 from seatrial.report.markdown import literal, table
-from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.names import pick
@@ -73,7 +72,7 @@ def history(
             }
             for result in results
         ]
-        print_table(output.console(), rows)
+        output.print_table(rows)
         if len({result.date for result in matching if result.measurements}) < MIN_NIGHTS_FOR_A_CHANGE:
             return
         from seatrial.report.changes import changes_since  # NumPy is slow to import
@@ -103,27 +102,29 @@ def read_history(
     return results
 
 
-def read_test(site: Site, dataset: str | None, suite: str | None, days: int, test: str) -> list[Result]:
-    """Return one test's results or, if it has none, all tests', from which `latest` suggests a name."""
-    return read_history(site, dataset, suite, days, [test]) or read_history(site, dataset, suite, days)
+def read_test(
+    site: Site, dataset: str | None, suite: str | None, days: int, test: str, run: str = ""
+) -> list[Result]:
+    """Return the results of the one test that an id or a glob picks, in the order in which they ended."""
+    if not (found := read_history(site, dataset, suite, days, [test])):
+        nearest = suggest(test, {result.id for result in read_history(site, dataset, suite, days)})
+        raise BadInput(f"no test {test!r} has a result in the last {days} days (see --days); {nearest}")
+    if not (found := [result for result in found if result.run_id.startswith(run)]):
+        raise BadInput(f"no run of {test!r} has an id that starts with {run!r}; leave out --run")
+    require_one_test(test, [(result.suite, result.id) for result in found])
+    return sorted(found, key=lambda result: result.ended_at)
+
+
+def require_one_test(test: str, found: Sequence[tuple[str, str]], noun: str = "tests") -> None:
+    """Refuse an id or a glob that has found several tests, each given by its suite and its id."""
+    if len(ids := {id for _, id in found}) > 1:
+        raise BadInput(f"{test!r} matches {len(ids)} {noun}; {suggest('', ids)}")
+    if len(suites := {suite for suite, _ in found if suite}) > 1:
+        raise BadInput(f"{test!r} is in several suites; add --suite, and {suggest('', suites)}")
 
 
 def _ago(days: int) -> dt.date:
     return clock.today() - dt.timedelta(days)
-
-
-def latest(results: list[Result], test: str, days: int) -> Result:
-    """Return the latest result of the one test that an id or a glob picks."""
-    picked = set(pick(test, {result.id for result in results}))
-    found = [result for result in results if result.id in picked]
-    if not found:
-        nearest = suggest(test, {result.id for result in results})
-        raise BadInput(f"no test {test!r} has a result in the last {days} days (see --days); {nearest}")
-    if len(ids := {result.id for result in found}) > 1:
-        raise BadInput(f"{test!r} matches {len(ids)} tests; {suggest('', ids)}")
-    if len(suites := {result.suite for result in found if result.suite}) > 1:
-        raise BadInput(f"{test!r} is in several suites; add --suite, and {suggest('', suites)}")
-    return max(found, key=lambda result: result.ended_at)
 
 
 def parse_date(text: str) -> dt.date:
@@ -135,12 +136,6 @@ def parse_date(text: str) -> dt.date:
 
 def days_back_to(date: dt.date) -> int:
     return min(36_500, (clock.today() - date).days)
-
-
-def of_test(results: list[Result], last: Result) -> list[Result]:
-    """Return the results of the same test as `last`, in the order in which they ended."""
-    same = [each for each in results if each.id == last.id and each.suite in (last.suite, "")]
-    return sorted(same, key=lambda each: each.ended_at)
 
 
 def on_date(results: list[Result], date: dt.date) -> Result:
@@ -155,14 +150,14 @@ DAYS = 366
 
 
 def compare(
-    test: str | None = None,
+    test: options.Test | None = None,
     first: str | None = None,
     second: str | None = None,
     /,
     *,
     runs: tuple[str, str] | None = None,
     markdown: options.Markdown = None,
-    suite: str | None = None,
+    suite: options.SuiteOfTest = None,
     dataset: Dataset = None,
     site: options.SiteRef = None,
     json: options.Json = False,
@@ -171,27 +166,22 @@ def compare(
 
     Parameters
     ----------
-    test
-        A test's id, or a glob that matches one.
     first
         The date of the first run, as YYYY-MM-DD.
     second
         The date of the second run. Default: the latest run.
     runs
         Two labels or dates, to compare all their tests in place of one.
-    suite
-        Its suite's name, if several suites have this id.
     """
-    if bool(test) == bool(runs):
+    if runs and not test:
+        output.truncate(markdown, "--markdown")
+        return _compare_runs(site_of(site), runs, suite, markdown, json)
+    if runs or not test:
         raise BadInput("name one test, or two runs with --runs BASE HEAD")
     output.truncate(markdown, "--markdown")
-    if runs or not test:
-        assert runs
-        return _compare_runs(site_of(site), runs, suite, markdown, json)
     dates = [parse_date(each) for each in (first, second) if each is not None]
     days, opened = max([DAYS, *map(days_back_to, dates)]), site_of(site)
     results = read_test(opened, dataset, suite, days, test)
-    results = of_test(results, latest(results, test, days))
     # A skip or a cancel has nothing to compare.
     newest = max(results, key=lambda each: (was_tried(each), each.date, each.ended_at))
     after = on_date(results, dates[1]) if dates[1:] else newest
@@ -209,7 +199,7 @@ def compare(
         return 0
     console = output.console()
     console.print(one_line(f"{after.suite}/{after.id}"), style="bold")
-    print_table(console, rows(before, after))
+    output.print_table(rows(before, after))
     lines = [printable(line).replace("\n", "\n    ") for line in document["changes"]]
     heading = "What differs:" if lines else "Nothing that was recorded differs in what ran."
     console.print(f"\n{heading}", *lines, sep="\n  ", soft_wrap=True)
@@ -221,19 +211,15 @@ def _compare_runs(
 ) -> int:
     from seatrial.report.releases import compare_runs, read_runs
 
-    rows = [
-        row
-        for row in compare_runs(site, *(read_runs(site, name) for name in runs))
-        if suite in (None, row["suite"])
-    ]
-    if not rows:
+    compared = compare_runs(site, *(read_runs(site, name) for name in runs))
+    if not (rows := [row for row in compared if suite in (None, row["suite"])]):
         raise BadInput(f"neither run has the suite {suite!r}; leave out --suite to see theirs")
     if markdown:
         markdown.write_text(f"### {literal(runs[1])} against {literal(runs[0])}\n\n{table(rows)}", "utf-8")
     if json:
         output.print_json(rows)
     else:
-        print_table(output.console(), rows)
+        output.print_table(rows)
     return int(any(row["change"] in ("worse", "missing") for row in rows))
 
 
@@ -272,9 +258,8 @@ def report(
         where = where if storage.is_url(where) else str(Path(where).expanduser().absolute())
         if label:
             tests = read_runs(opened, label)
-            summary = write_page(
-                opened, where, list(filter(None, tests.values())), [key for key in tests if not tests[key]]
-            )
+            unjudged = [key for key, result in tests.items() if not result]
+            summary = write_page(opened, where, list(filter(None, tests.values())), unjudged)
         else:
             summary = write_report(opened, where, days)
         print(summary, f"Report: {printable(where)}", sep="\n", file=sys.stderr if json else sys.stdout)

@@ -6,12 +6,11 @@ from dataclasses import asdict
 
 from seatrial import clock
 from seatrial.cli import options, output
-from seatrial.cli.embedded import EmbeddedServer, configured_server, open_site, site_of
+from seatrial.cli.embedded import choose_server, open_site, site_of
 from seatrial.records import live
 from seatrial.records.hardware import Released, kept_workloads, releases
 from seatrial.report import text
-from seatrial.report.status import LiveRow, read_status
-from seatrial.report.terminal import print_table
+from seatrial.report.status import LiveRow, SiteStatus, read_status
 from seatrial.retry import Backoff, poll
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
@@ -26,12 +25,16 @@ def status(*, site: options.SiteRef = None, json: options.Json = False) -> int:
     output.warn(*found.problems)
     if json:
         output.print_json([_document(row) for row in found.rows])
-        return 1 if found.problems else 0
-    console, now = output.console(), clock.now()
-    if found.rows:
-        print_table(console, [_cells(row, now) for row in found.rows])
     else:
-        print(f"No test is live on the site {opened.name!r}.")
+        _show(opened, found)
+    return 1 if found.problems else 0
+
+
+def _show(site: Site, found: SiteStatus) -> None:
+    if found.rows:
+        output.print_table([_cells(row, clock.now()) for row in found.rows])
+    else:
+        print(f"No test is live on the site {site.name!r}.")
     for row in found.rows:
         if row.enter:
             print(f"\nTo enter {one_line(row.id)}:", *map(printable, row.enter), sep="\n  ")
@@ -40,25 +43,17 @@ def status(*, site: options.SiteRef = None, json: options.Json = False) -> int:
         {
             "target": name,
             "holds": str(found.held.get(name, "unknown")),
-            "capacity": str(each.capacity or "no limit"),
+            "capacity": each.capacity or "no limit",
         }
-        for name, each in opened.targets.items()
+        for name, each in site.targets.items()
     ]
     if targets:
-        print_table(console, targets)
-    return 1 if found.problems else 0
+        output.print_table(targets)
 
 
 def _document(row: LiveRow) -> dict[str, str | None]:
-    since = row.since.isoformat(timespec="seconds") if row.since else None
-    return {
-        "suite": row.suite,
-        "id": row.id,
-        "state": row.state,
-        "target": row.target,
-        "since": since,
-        "waiting_for": row.waiting_for,
-    }
+    fields = {name: getattr(row, name) for name in ("suite", "id", "state", "target", "since", "waiting_for")}
+    return fields | {"since": row.since.isoformat(timespec="seconds") if row.since else None}
 
 
 def _cells(row: LiveRow, now: dt.datetime) -> dict[str, str]:
@@ -77,15 +72,13 @@ def _cells(row: LiveRow, now: dt.datetime) -> dict[str, str]:
 RUN_STOPS_IT = Backoff(first=0.1, longest=1, seconds=30)
 
 
-def cancel(test: str, /, *, suite: str | None = None, run: str = "", site: options.SiteRef = None) -> None:
+def cancel(
+    test: options.Test, /, *, suite: options.SuiteOfTest = None, run: str = "", site: options.SiteRef = None
+) -> None:
     """Stop one queued, running or kept test, and give its hardware back. The rest of its run goes on.
 
     Parameters
     ----------
-    test
-        A test's id, or a glob that matches one.
-    suite
-        Its suite's name, if several suites have this id.
     run
         The start of its run's id, as `status` shows it, if the test is live in several runs.
     """
@@ -161,13 +154,12 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
     dry_run
         Only say what would be removed.
     """
-    server = configured_server() or EmbeddedServer()
+    server = choose_server(site, by_profile=True)
     from seatrial.flows.janitor import sweep
     from seatrial.site.block import DamagedSite
 
     try:
-        with output.stdout_reserved():
-            chosen: Site | DamagedSite = open_site(site, server)
+        chosen: Site | DamagedSite = open_site(site, server)
     except DamagedSite as damaged:
         chosen = damaged
     try:
@@ -179,11 +171,11 @@ def janitor(*, site: options.SiteRef = None, dry_run: bool = False, json: option
     if json:
         removed = [asdict(removal) for removal in report.removed]
         output.print_json({"dry_run": dry_run, "removed": removed, "problems": report.problems})
-    else:
+    elif report.removed:
         verb = "would remove" if dry_run else "removed"
-        lines = [f"{verb} {each.name} from {each.target}: {each.reason}" for each in report.removed]
-        none = (
+        output.say(*(f"{verb} {each.name} from {each.target}: {each.reason}" for each in report.removed))
+    else:
+        print(
             "Nothing was removed, but the check was incomplete." if report.problems else "Nothing to remove."
         )
-        print("\n".join(map(printable, lines)) or none)
     return 1 if report.problems else 0

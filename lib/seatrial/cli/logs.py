@@ -10,9 +10,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from seatrial import storage
-from seatrial.cli import options, output
+from seatrial.cli import history, options, output
 from seatrial.cli.embedded import site_of
-from seatrial.cli.history import Dataset, Days, days_back_to, latest, of_test, on_date, parse_date, read_test
 from seatrial.records import live
 from seatrial.records.logs import read_log, stored_logs
 from seatrial.site.model import Site
@@ -24,30 +23,26 @@ from seatrial.spec.text import one_line, printable
 
 
 def logs(
-    test: str,
+    test: options.Test,
     /,
     *,
     follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
     date: str | None = None,
-    suite: str | None = None,
+    suite: options.SuiteOfTest = None,
     run: str = "",
     host: str | None = None,
-    days: Days = 14,
-    dataset: Dataset = None,
+    days: history.Days = 14,
+    dataset: history.Dataset = None,
     site: options.SiteRef = None,
 ) -> None:
     """Print the log of a test's latest run, which may be live.
 
     Parameters
     ----------
-    test
-        A test's id, or a glob that matches one.
     follow
         Follow a live test to its end, over all its attempts.
     date
         An earlier night, as YYYY-MM-DD.
-    suite
-        Its suite's name, if several suites have this id.
     run
         The start of a run's id, to pick one of several runs of --date.
     host
@@ -57,7 +52,7 @@ def logs(
         raise BadInput("-f follows a live test, and --date reads an earlier one; keep one of them")
     if run and not date:
         raise BadInput("--run picks among the runs of one night; add --date")
-    night, opened = parse_date(date) if date else None, site_of(site)
+    night, opened = history.parse_date(date) if date else None, site_of(site)
     try:
         found = None if night else _live_test(opened, suite, test)
         if found and follow:
@@ -66,18 +61,15 @@ def logs(
             _note(f"{found[1]} is live; -f follows it")
             _print(read_log(so_far[-1]))
         else:
-            days = max(days, days_back_to(night)) if night else days
-            results = read_test(opened, dataset, suite, days, test)
-            if found and not any(each.id == found[1] for each in results):
-                raise BadInput(
-                    f"{found[1]!r} is {found[0].tests[found[1]].state}, and has no log yet; -f waits for it"
-                )
-            if run and not (results := [each for each in results if each.run_id.startswith(run)]):
-                raise BadInput(f"no run of {test!r} has an id that starts with {run!r}; leave out --run")
-            last = latest(results, test, days)
+            days = max(days, history.days_back_to(night)) if night else days
+            if found and not history.read_history(opened, dataset, suite, days, [found[1]]):
+                state = found[0].tests[found[1]].state
+                raise BadInput(f"{found[1]!r} is {state}, and has no log yet; -f waits for it")
+            results = history.read_test(opened, dataset, suite, days, test, run)
+            last = results[-1]
             if found:
                 _note(f"{last.id} is live with no log yet, so this is its run of {last.date}; -f waits")
-            _print(read_log(_log_of(on_date(of_test(results, last), night) if night else last, host)))
+            _print(read_log(_log_of(history.on_date(results, night) if night else last, host)))
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -89,10 +81,7 @@ def _live_test(site: Site, suite: str | None, test: str) -> tuple[live.LiveRun, 
     runs = [run for run in live.runs(site).list().values() if run.is_alive and suite in (None, run.suite)]
     ids = pick(test, {id for run in runs for id in run.tests})
     found = [(run, id) for run in runs for id in ids if id in run.tests]
-    if len(ids) > 1:
-        raise BadInput(f"{test!r} matches {len(ids)} live tests; {suggest('', ids)}")
-    if len(suites := {run.suite for run, _ in found}) > 1:
-        raise BadInput(f"{test!r} is in several suites; add --suite, and {suggest('', suites)}")
+    history.require_one_test(test, [(run.suite, id) for run, id in found], "live tests")
     return max(found, key=lambda pair: pair[0].tests[pair[1]].since, default=None)
 
 
@@ -119,11 +108,8 @@ def _following(site: Site, run: live.LiveRun, id: str, host: str | None) -> Iter
                 offsets[url] += len(data)
                 yield data
         if not test:
-            _note(
-                f"{id} {result.verdict}: {result.headline}"
-                if result
-                else f"{id} has ended with no verdict of its own"
-            )
+            end = f"{result.verdict}: {result.headline}" if result else "has ended with no verdict of its own"
+            _note(f"{id} {end}")
             return
         if now and not now.is_alive:
             raise InfraError(

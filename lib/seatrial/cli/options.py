@@ -8,13 +8,17 @@ from cyclopts import Parameter
 
 from seatrial.spec.errors import BadInput
 
+Suite = Annotated[str, Parameter(help="A suite's name under ./flows, or a .py file.")]
+Suites = Annotated[
+    str | None, Parameter(help="A suite's name under ./flows, or a .py file. Default: all under ./flows.")
+]
+Test = Annotated[str, Parameter(help="A test's id, or a glob that matches one.")]
+SuiteOfTest = Annotated[str | None, Parameter(help="Its suite's name, if several suites have this id.")]
 Only = Annotated[
-    Sequence[str],
-    Parameter(name="-k", json_list=False, help="Only tests whose id matches this glob. Repeat it for more."),
+    Sequence[str], Parameter(name="-k", help="Only tests whose id matches this glob. Repeat it for more.")
 ]
 Assignments = Annotated[
-    Sequence[str],
-    Parameter(name="-p", json_list=False, help="NAME=VALUE: date, image, or a parameter of the suite."),
+    Sequence[str], Parameter(name="-p", help="NAME=VALUE: date, image, or a parameter of the suite.")
 ]
 SiteRef = Annotated[
     str | None,

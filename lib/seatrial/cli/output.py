@@ -3,15 +3,18 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
+from seatrial.report.terminal import COLOURS
 from seatrial.spec.errors import BadInput
-from seatrial.spec.text import printable
+from seatrial.spec.text import one_line, printable
 
 # Lines in a pipe are for grep, so none is wrapped.
 PIPE_WIDTH = 10_000
@@ -54,6 +57,26 @@ def stdout_reserved() -> Iterator[None]:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Print one line a row, never cut, so that an id can be copied. Empty columns are left out."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [columns, *([one_line(str(row[name] or "")) for name in columns] for row in rows)]
+    widths = [min(100, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    table = Text()
+    for cells in lines:
+        for name, cell, width in zip(columns, cells, widths, strict=True):
+            colour = COLOURS.get(cell.partition(" ")[0]) if name == "verdict" else None
+            table.append(cell, "dim" if cells is columns else colour)
+            table.append("\n" if name == columns[-1] else " " * max(2, width - cell_len(cell) + 2))
+    console().print(table, soft_wrap=True, end="")
+
+
+def say(*lines: str) -> None:
+    """Print lines that may hold users' text."""
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def warn(*messages: str) -> None:

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial import clock, storage
 from seatrial.cli import options, output
-from seatrial.cli.embedded import EmbeddedServer, choose_server, configured_server, open_site
+from seatrial.cli.embedded import EmbeddedServer, choose_server, open_site
 from seatrial.records.silences import learnt_limit
 from seatrial.report import text
 from seatrial.report.page.hours import chips_of, planned_hours
-from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.result import Result
 from seatrial.spec.test import Test
-from seatrial.spec.text import one_line, printable
+from seatrial.spec.text import one_line
 
 if TYPE_CHECKING:
     from seatrial.plan.build import Plan
@@ -29,7 +28,7 @@ Learnt = dict[tuple[str, str], dt.timedelta]  # stall limits, by suite and test
 
 
 def plan(
-    suite: str | None = None,
+    suite: options.Suites = None,
     /,
     *,
     only: options.Only = (),
@@ -42,8 +41,6 @@ def plan(
 
     Parameters
     ----------
-    suite
-        A suite's name under ./flows, or a .py file. Default: all under ./flows.
     manifests
         Show, as JSON, the requests that would be sent for each test.
     """
@@ -52,20 +49,16 @@ def plan(
         raise BadInput("--manifests, -k and -p apply to one suite; name it: seatrial plan SUITE")
     for name in ("NO_GCE_CHECK", "AWS_EC2_METADATA_DISABLED"):  # a laptop would wait for a metadata server
         os.environ.setdefault(name, "true")
-    with output.stdout_reserved():
-        server = choose_server(site)
-        opened = open_site(site, server, to_use=False)
-        plans = make_plans(suite, opened, parameters)
-    for planned in plans:
-        for warning in planned.warnings:
-            output.warn(warning)
+    server = choose_server(site)
+    opened = open_site(site, server, to_use=False)
+    plans = make_plans(suite, opened, parameters)
+    output.warn(*(warning for planned in plans for warning in planned.warnings))
     if manifests:
         output.print_json(_manifests(plans))
         return
     has_credentials = not (opened.reads_by_blocks and isinstance(server, EmbeddedServer))
-    may_read = not storage.is_url(opened.output_root) or (
-        has_credentials and not json
-    )  # JSON needs no network
+    # JSON needs no network.
+    may_read = not storage.is_url(opened.output_root) or (has_credentials and not json)
     learnt = _learnt_limits(opened, plans) if may_read else {}
     if json:
         output.print_json([_describe(planned, test, learnt) for planned in plans for test in planned.tests])
@@ -103,6 +96,7 @@ def _history(site: Site, plans: "list[Plan]") -> list[Result]:
     return []
 
 
+@output.stdout_reserved()
 def make_plans(ref: str | None, site: Site, parameters: dict[str, Any]) -> "list[Plan]":
     from seatrial.flows.discover import find_suites
     from seatrial.plan.build import make_plan
@@ -166,8 +160,8 @@ def _show(planned: "Plan", history: list[Result], learnt: Learnt) -> None:
         {
             "test": test.id,
             "target": test.target,
-            "accelerator": test.accelerator or "",
-            "replicas": str(test.replicas),
+            "accelerator": test.accelerator,
+            "replicas": test.replicas,
             "timeout": text.duration(test.timeout),
             "stall": f"{text.duration(limit)}, learnt"
             if (limit := learnt.get((suite.name, test.id)))
@@ -177,7 +171,7 @@ def _show(planned: "Plan", history: list[Result], learnt: Learnt) -> None:
         }
         for test in planned.tests
     ]
-    print_table(console, rows)
+    output.print_table(rows)
     passed = {each.id for each in history if each.passed and each.duration is not None and not each.trial}
     for chip, (most, usual) in planned_hours(planned.tests, history).items():
         ids = {test.id for test in planned.tests if chips_of(test)[0] == chip}
@@ -190,7 +184,7 @@ def _show(planned: "Plan", history: list[Result], learnt: Learnt) -> None:
 
 
 def doctor(
-    suite: str | None = None,
+    suite: options.Suites = None,
     /,
     *,
     site: options.SiteRef = None,
@@ -201,41 +195,30 @@ def doctor(
 
     Parameters
     ----------
-    suite
-        A suite's name under ./flows, or a .py file. Default: all under ./flows.
     grants
         Only print the IAM and RBAC grants that the site needs, as commands. This needs no credentials.
     """
-    server = configured_server()
-    if grants:
-        if json:
-            raise BadInput("--grants prints commands; leave out --json")
-        from seatrial.deploy.doctor import grants_script
-        from seatrial.flows.discover import FLOWS
+    if grants and json:
+        raise BadInput("--grants prints commands; leave out --json")
+    server = choose_server(site, by_profile=True)
+    chosen = open_site(site, server, to_use=not grants)
+    from seatrial.deploy.doctor import examine, grants_script
+    from seatrial.flows.discover import FLOWS
 
-        with output.stdout_reserved():
-            chosen = open_site(site, server or EmbeddedServer(), to_use=False)
-            plans = make_plans(suite, chosen, {}) if suite or FLOWS.is_dir() else []
+    plans = make_plans(suite, chosen, {}) if suite or FLOWS.is_dir() or not grants else []
+    if grants:
         print(grants_script(chosen, plans), end="")
         return 0
     with output.stdout_reserved():
-        chosen = open_site(site, server or EmbeddedServer())
-        plans = make_plans(suite, chosen, {})
-        from seatrial.deploy.doctor import examine
-
-        findings = asyncio.run(examine(chosen, plans, has_server=bool(server)))
+        findings = asyncio.run(examine(chosen, plans, has_server=not isinstance(server, EmbeddedServer)))
     problems = sum(bool(finding.problem) for finding in findings)
     if json:
         output.print_json({"ok": not problems, "findings": [asdict(finding) for finding in findings]})
     else:
         for finding in findings:
-            line = (
-                f"FAIL  {finding.subject}: {finding.problem}"
-                if finding.problem
-                else f"ok    {finding.subject}"
-            )
-            print(printable(line))
+            subject, problem = finding.subject, finding.problem
+            output.say(f"FAIL  {subject}: {problem}" if problem else f"ok    {subject}")
             if finding.fix:
-                print(printable(f"      fix: {finding.fix}"))
+                output.say(f"      fix: {finding.fix}")
         print(f"{text.count(problems, 'problem')}." if problems else "All is well.")
     return 1 if problems else 0

@@ -6,7 +6,6 @@ from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import site_of
 from seatrial.cli.history import parse_date, read_history
-from seatrial.report.terminal import print_table
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, InfraError, suggest
 from seatrial.spec.names import pick
@@ -71,26 +70,24 @@ def quarantine(
         entry.owner, entry.ticket = one_line(owner or "") or None, one_line(ticket or "") or None
         store.add(opened, entry)
     damaged: list[str] = []
-    listed = store.read(opened, suite, damaged)
+    listed, hidden = store.read(opened, suite, damaged), {"exact", "site"}
     output.warn(*damaged)
     if json:
         output.print_json(
             [
-                each.model_dump(mode="json", exclude={"exact", "site"}, exclude_none=True)
+                each.model_dump(mode="json", exclude=hidden, exclude_none=True)
                 | {"expired": each.until < today}
                 for each in listed
             ]
         )
     elif listed:
-        rows = [
-            {
-                name: value or ""
-                for name, value in each.model_dump(mode="json", exclude={"exact", "site"}).items()
-            }
-            | ({"until": f"{each.until} (expired)"} if each.until < today else {})
-            for each in listed
-        ]
-        print_table(output.console(), rows)
+        output.print_table(
+            [
+                each.model_dump(exclude=hidden)
+                | {"until": f"{each.until}{' (expired)' * (each.until < today)}"}
+                for each in listed
+            ]
+        )
     else:
         print(one_line(f"Nothing{f' of {suite}' if suite else ''} is in quarantine."))
 

@@ -7,14 +7,13 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 from rich.console import Console
 
-from seatrial import clock
 from seatrial.cli import options, output
 from seatrial.cli.embedded import EmbeddedServer, Server, choose_server, open_site, own_command
 from seatrial.cli.history import parse_date
@@ -26,8 +25,7 @@ from seatrial.report.markdown import summary_page
 from seatrial.report.terminal import ProgressView, print_summary
 from seatrial.spec.errors import BadInput, InfraError
 from seatrial.spec.names import pick, repository, split_globs
-from seatrial.spec.result import Progress, Result
-from seatrial.spec.text import printable
+from seatrial.spec.result import Result
 from seatrial.storage import home
 
 if TYPE_CHECKING:
@@ -49,14 +47,7 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
     """
     os.environ.pop("SEATRIAL_SITE", None)  # the demo has no place in a real site's history
     suite = str(Path(__file__).parents[1] / "demo" / "suite.py")
-    results = _run(
-        suite,
-        options.parameters([], ["diverge=true"] if diverge else []),
-        None,
-        RunOptions(),
-        json,
-        junit,
-    )
+    results = _run(suite, {"diverge": "true"} if diverge else {}, None, RunOptions(), json, junit)
     from seatrial.report.build import write_page
     from seatrial.site.block import load_site
 
@@ -67,11 +58,11 @@ def demo(*, diverge: bool = False, junit: Junit = None, json: options.Json = Fal
 
 
 def run(
-    suite: str | None = None,
+    suite: options.Suite | None = None,
     /,
     *,
     every: Annotated[bool, Parameter(name="--all")] = False,
-    where: Annotated[Sequence[str], Parameter(json_list=False)] = (),
+    where: Sequence[str] = (),
     only: options.Only = (),
     assignments: options.Assignments = (),
     site: options.SiteRef = None,
@@ -91,8 +82,6 @@ def run(
 
     Parameters
     ----------
-    suite
-        A suite's name under ./flows, or a .py file.
     every
         Run every suite under ./flows, at once.
     where
@@ -140,6 +129,21 @@ def exit_status(results: list[Result]) -> int:
     return 1 if any(map(is_red, results)) else 0
 
 
+@dataclass
+class _SuiteRun:
+    suite: "Suite"
+    plan: "Plan"
+    secrets: dict[str, str]
+    view: ProgressView
+    state: "State[Any] | None" = None  # one that was stopped has none
+
+    async def launch(self, parameters: dict[str, Any]) -> None:
+        from seatrial.flows.suite import launch
+
+        with self.view.showing(self.suite.name, len(self.plan.tests), self.plan.trial):
+            self.state = await launch(self.suite, self.plan, self.secrets, parameters, self.view.update)
+
+
 def _run(
     suite: str | None,
     parameters: dict[str, Any],
@@ -156,33 +160,42 @@ def _run(
     server.start()  # it starts while this process imports Prefect and checks the suite
     console = output.console(stderr=json)
     with output.stdout_reserved() if json else nullcontext():
-        plans = _plan(suite, site, parameters, how, server)
-        by_suite = _launch(plans, parameters | {"site": site}, server, console)
-    results = [result for each in by_suite for result in each]
+        runs = _plan(suite, site, parameters, how, server, console)
+        console.is_interactive &= len(runs) == 1  # a terminal has room for one live view
+        for each in runs:
+            each.view.note(*each.plan.notes)
+            output.warn(*each.plan.warnings)
+        if started := [each for each in runs if each.plan.tests]:
+            _launch(started, parameters | {"site": site}, server)
+    by_suite = {each.suite.name: results_of(each.plan, each.state, each.view.results) for each in runs}
+    results = [result for own in by_suite.values() for result in own]
     if junit:
         junit.write_bytes(junit_xml(results))
     if markdown:
         markdown.write_text(summary_page(results), "utf-8")
-    for (_, plan, _), own in zip(plans, by_suite, strict=True):
-        if own:
+    for each in runs:
+        if own := by_suite[each.suite.name]:
             print_summary(console, own)
         else:
-            console.print(f"{plan.definition.name}: no selected test is red, as of {plan.date}")
+            console.print(f"{each.suite.name}: no selected test is red, as of {each.plan.date}")
     if results and isinstance(server, EmbeddedServer):
         console.print(f"To see this run in Prefect's UI: {own_command()} ui", style="dim", soft_wrap=True)
     elif link := next((result.link for result in results if result.link), None):
         console.print(f"This run in Prefect's UI: {link}", style="dim", soft_wrap=True)
     if json:
-        documents = [
-            run_document(plan.definition.name, own) for (_, plan, _), own in zip(plans, by_suite, strict=True)
-        ]
+        documents = [run_document(name, own) for name, own in by_suite.items()]
         output.print_json(documents[0] if suite else documents)
     return results
 
 
 def _plan(
-    ref: str | None, site: str | None, parameters: dict[str, Any], how: RunOptions, server: Server
-) -> "list[tuple[Suite, Plan, dict[str, str]]]":
+    ref: str | None,
+    site: str | None,
+    parameters: dict[str, Any],
+    how: RunOptions,
+    server: Server,
+    console: Console,
+) -> list[_SuiteRun]:
     """Return each suite that was asked for, with its plan and its secrets. No suite runs unless all can."""
     from seatrial.flows.discover import find_suites
     from seatrial.flows.suite import record_import_failure, recording_failure
@@ -203,60 +216,39 @@ def _plan(
     chosen = open_site(site, server)
     if chosen.names_blocks:
         server.wait_until_ready()
-    plans = []
+    runs = []
     for suite in suites:
         planning = prepare(suite.definition, chosen, parameters, how)
-        plans.append(
-            (suite, *asyncio.run(recording_failure(planning, suite.definition, chosen, parameters, how)))
-        )
+        plan, secrets = asyncio.run(recording_failure(planning, suite.definition, chosen, parameters, how))
+        runs.append(_SuiteRun(suite, plan, secrets, ProgressView(console)))
     if ref:
-        return plans
-    _refuse_what_fits_no_suite([plan for _, plan, _ in plans], parameters)
-    return [each for each in plans if each[1].tests or how.failed]
+        return runs
+    _refuse_what_fits_no_suite([each.plan for each in runs], parameters)
+    return [each for each in runs if each.plan.tests or how.failed]
 
 
 def _refuse_what_fits_no_suite(plans: "list[Plan]", parameters: dict[str, Any]) -> None:
     ids = {id for plan in plans for id in plan.labels.all_ids}
-    tests = [t for plan in plans for t in plan.tests]
-    how, image = plans[0].options, parameters.get("image", "").rpartition("=")[2]
+    tests = [test for plan in plans for test in plan.tests]
+    how, fix = plans[0].options, f"see `{plans[0].site.command('plan')}`"
     if unmatched := [glob for glob in split_globs(parameters.get("only"), ids) if not pick(glob, ids)]:
-        raise BadInput(f"no test's id matches {unmatched[0]!r}; see `{plans[0].site.command('plan')}`")
+        raise BadInput(f"no test's id matches {unmatched[0]!r}; {fix}")
     if not (tests or how.failed):
-        raise BadInput(f"no suite has a test that is selected; see `{plans[0].site.command('plan')}`")
-    unused = image if image not in {"", *(test.image for test in tests)} else None
-    if tests and (
-        unused := unused or (how.against if not any(plan.labels.bases for plan in plans) else None)
-    ):
+        raise BadInput(f"no suite has a test that is selected; {fix}")
+    unused = parameters.get("image", "").rpartition("=")[2]
+    if not unused or any(test.image == unused for test in tests):
+        unused = None if any(plan.labels.bases for plan in plans) else how.against
+    if tests and unused:
         raise BadInput(
             f"no selected test has an image of {repository(unused)}; write OLD=NEW to replace another"
         )
 
 
-def _launch(
-    plans: "list[tuple[Suite, Plan, dict[str, str]]]",
-    parameters: dict[str, Any],
-    server: Server,
-    console: Console,
-) -> list[list[Result]]:
+def _launch(runs: list[_SuiteRun], parameters: dict[str, Any], server: Server) -> None:
     from seatrial.flows.janitor import sweep_dead_runs
-    from seatrial.flows.suite import launch
-
-    console.is_interactive &= len(plans) == 1  # a terminal has room for one live view
-    views, states = [ProgressView(console) for _ in plans], dict[str, "State[Any]"]()
-    for (_, plan, _), view in zip(plans, views, strict=True):
-        for note in plan.notes:
-            view.note(note)
-        output.warn(*plan.warnings)
-
-    async def launch_one(suite: "Suite", plan: "Plan", secrets: dict[str, str], view: ProgressView) -> None:
-        view.begin(suite.name, len(plan.tests), trial=plan.trial)
-        try:
-            states[suite.name] = await launch(suite, plan, secrets, parameters, view.update)
-        finally:
-            view.end()
 
     async def launch_all() -> None:
-        running = [launch_one(*each, view) for each, view in zip(plans, views, strict=True) if each[1].tests]
+        running = [each.launch(parameters) for each in runs]
         if len(running) == 1:
             await running[0]
             return
@@ -264,26 +256,21 @@ def _launch(
         for error in filter(None, await asyncio.gather(*running, return_exceptions=True)):
             raise error
 
-    if first := next((plan for _, plan, _ in plans if plan.tests), None):
-        if first.labels.unrecorded:
-            output.warn(
-                f"{first.site.name} is a production site, so this run is a trial; --record would make it count"
-            )
-        server.wait_until_ready()
-        swept = asyncio.run(sweep_dead_runs(first.site))
-        removed = [f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed]
-        output.warn(*removed, *swept.problems)
-        run_until_stopped(launch_all)
-    return [
-        results_of(plan, states.get(suite.name), view.results) if plan.tests else plan.left_red
-        for (suite, plan, _), view in zip(plans, views, strict=True)
-    ]
+    site = runs[0].plan.site
+    if runs[0].plan.labels.unrecorded:
+        output.warn(f"{site.name} is a production site, so this run is a trial; --record would make it count")
+    server.wait_until_ready()
+    swept = asyncio.run(sweep_dead_runs(site))
+    removed = [f"removed {each.name} from {each.target}: {each.reason}" for each in swept.removed]
+    output.warn(*removed, *swept.problems)
+    run_until_stopped(launch_all)
 
 
 def results_of(plan: "Plan", state: "State[Any] | None", ended: dict[str, Result]) -> list[Result]:
     """Return a plan's results, which are red unless its run ended Completed. A run that was stopped has no state."""
-    results = [ended.get(test.id) or _cancelled(plan, test.id) for test in plan.tests] + plan.left_red
-    if state and state.is_completed():
+    results = [ended.get(t.id) or plan.unstored(t.id, "cancelled", "the run was stopped") for t in plan.tests]
+    results += plan.left_red
+    if not plan.tests or (state and state.is_completed()):
         return results
     # A quarantine excuses what a test does, and not that its run was stopped.
     results = [r.model_copy(update={"quarantine": None}) if r.verdict == "cancelled" else r for r in results]
@@ -293,21 +280,8 @@ def results_of(plan: "Plan", state: "State[Any] | None", ended: dict[str, Result
     return results
 
 
-def _cancelled(plan: "Plan", test_id: str) -> Result:
-    return Result(
-        suite=plan.definition.name,
-        id=test_id,
-        run_id="",
-        date=plan.date,
-        trial=plan.trial,
-        verdict="cancelled",
-        headline="the run was stopped",
-        ended_at=clock.now(),
-    )
-
-
 def bisect(
-    suite: str,
+    suite: options.Suite,
     test: str,
     /,
     *,
@@ -322,8 +296,6 @@ def bisect(
 
     Parameters
     ----------
-    suite
-        A suite's name under ./flows, or a .py file.
     test
         The test's id. Without --workdir, its image must hold {date}.
     metric
@@ -341,12 +313,6 @@ def bisect(
     first, last = (parse_date(day) if day and not workdir else None for day in (good, bad))
     console = output.console(stderr=json)
     console.is_interactive = False  # the number of runs is not known, so each change gets a line
-    view = ProgressView(console)
-
-    def watch(progress: Progress) -> None:
-        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
-            view.update(progress)
-
     with output.stdout_reserved() if json else nullcontext():
         server = choose_server(site)
         chosen = open_site(site, server)
@@ -361,21 +327,18 @@ def bisect(
         else:
             question = subject.question(metric, first, last)
             sought, span = question.metric, f"between {question.good} and {question.bad}"
-        print(
-            printable(f"{test}: looking for {f'a shift in {sought}' if sought else 'a failure'} {span}"),
-            flush=True,
-        )
+        output.say(f"{test}: looking for {f'a shift in {sought}' if sought else 'a failure'} {span}")
         server.wait_until_ready()
 
         async def search() -> dict[str, Any]:
-            on_progress.set(watch)
+            on_progress.set(ProgressView(console).update)
             by_commit = (str(workdir), (commits[0], commits[-1])) if commits else (None, None)
             state = await engine.bisect(suite, test, metric, first, last, site, *by_commit, return_state=True)
             found: Any = await state.aresult() if state.is_completed() else {}
             return {"message": state.message, **found}
 
         answer = run_until_stopped(search) or {"message": "Stopped. The same command goes on from here."}
-        print(printable(answer["message"] or ""))
+        output.say(answer["message"] or "")
     if json:
         output.print_json({"first_bad": None, "last_good": None} | answer)
     return 0 if "first_bad" in answer else 1

@@ -21,7 +21,7 @@ from seatrial.records.starts import NIGHT, PATCH, TRIAL
 from seatrial.site.model import Site
 from seatrial.spec.errors import BadInput, suggest
 from seatrial.spec.names import fingerprint, pick, repository, split_globs
-from seatrial.spec.result import Result, Reused
+from seatrial.spec.result import Result, Reused, Verdict
 from seatrial.spec.target import settle_ids
 from seatrial.spec.test import Test
 from seatrial.spec.workload import Workdir, Workload, dated
@@ -108,11 +108,8 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        overruns = (
-            validation.overruns(self.definition.cron, self.tests)
-            if self.definition.cron and self.tests
-            else ()
-        )
+        cron = self.definition.cron
+        overruns = validation.overruns(cron, self.tests) if cron and self.tests else ()
         of_tests = (
             self.labels.with_whole_commands(self.site, test.id, warning)
             for test in self.tests
@@ -133,11 +130,12 @@ class Plan:
     @property
     def left_red(self) -> list[Result]:
         """A result, which is not stored, for each red test that `failed` cannot run."""
+        return [self.unstored(id, "skipped", why) for id, why in self.labels.left_red.items()]
+
+    def unstored(self, test_id: str, verdict: Verdict, headline: str) -> Result:
+        """Return a result for a test to which no run gave one."""
         labels = self.labels.of_results | {"run_id": "", "date": self.date, "ended_at": clock.now()}
-        return [
-            Result(id=id, verdict="skipped", headline=why, **labels)
-            for id, why in self.labels.left_red.items()
-        ]
+        return Result(id=test_id, verdict=verdict, headline=headline, **labels)
 
     def labelled(self, **labels: Any) -> "Plan":
         return replace(self, labels=self.labels.model_copy(update=labels))

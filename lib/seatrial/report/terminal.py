@@ -1,9 +1,9 @@
 """Results and progress for a terminal or a pipe. Users' text goes in as `Text`, which rich never reads as markup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
-from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
@@ -75,20 +75,6 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
     console.print(Text(f"{one_line(results[0].suite)}: {summary(results)}", f"bold {colour}"))
 
 
-def print_table(console: Console, rows: Sequence[Mapping[str, str]]) -> None:
-    """Print one line a row, never cut, so that an id can be copied. Empty columns are left out."""
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    lines = [columns, *([one_line(row[name]) for name in columns] for row in rows)]
-    widths = [min(100, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
-    table = Text()
-    for cells in lines:
-        for name, cell, width in zip(columns, cells, widths, strict=True):
-            colour = COLOURS.get(cell.partition(" ")[0]) if name == "verdict" else None
-            table.append(cell, "dim" if cells is columns else colour)
-            table.append("\n" if name == columns[-1] else " " * max(2, width - cell_len(cell) + 2))
-    console.print(table, soft_wrap=True, end="")
-
-
 class ProgressView:
     """A live view on a terminal, and a line for each change in a pipe."""
 
@@ -97,17 +83,22 @@ class ProgressView:
         self._console = console
         self._total = 0
         self._active: dict[str, tuple[Progress, float]] = {}  # with the time at which its phase began
-        self._live = Live(self, console=console, transient=True)
 
-    def begin(self, suite: str, tests: int, trial: bool = False) -> None:
+    @contextmanager
+    def showing(self, suite: str, tests: int, trial: bool = False) -> Iterator[None]:
         self._total = tests
         title = f"{one_line(suite)}: {text.count(tests, 'test')}{' (a trial)' if trial else ''}"
         self._print(Text(title, "bold"))
-        if self._console.is_interactive:
-            self._live.start()
+        with (
+            Live(self, console=self._console, transient=True)
+            if self._console.is_interactive
+            else nullcontext()
+        ):
+            yield
 
-    def note(self, line: str) -> None:
-        self._print(Text(one_line(line, 2000), "dim"))
+    def note(self, *lines: str) -> None:
+        for line in lines:
+            self._print(Text(one_line(line, 2000), "dim"))
 
     def update(self, progress: Progress) -> None:
         if progress.result:
@@ -128,11 +119,9 @@ class ProgressView:
         elif progress.phase == "waiting" and progress.detail and progress != before:
             self._print(Text(f"waiting   {one_line(progress.id)}: {one_line(progress.detail)}"))
 
-    def end(self) -> None:
-        self._live.stop()
-
     def _print(self, line: Text) -> None:
-        self._console.print(line, soft_wrap=True)
+        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
+            self._console.print(line, soft_wrap=True)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         # Copies, since rich draws from its own thread.
