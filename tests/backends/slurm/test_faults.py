@@ -13,6 +13,7 @@ import pytest
 
 from seatrial import HostExit, InfraError, Interrupted, Started, Tick, Waiting
 from seatrial.backends.slurm import monitor
+from seatrial.backends.slurm.cluster import Job
 from seatrial.site.model import Site
 from tests.backends.contract import codes, follow, only, printed, until
 from tests.backends.slurm.on_slurm import OnSlurm, OverSsh
@@ -212,6 +213,21 @@ class TestFaults(Helpers, OnSlurm):
         await later.provision(workload, {})
         assert codes(await follow(later, workload)) == {0: 4}
         assert (runs.read_text(), [each.size for each in await later.owned()]) == ("ran\n", [0])
+
+    @slow
+    async def test_a_lost_job_that_slurm_lists_as_running_is_not_waited_for(
+        self, slurm, backend, start, sleepers, monkeypatch
+    ):
+        """A controller that is killed forgets the last seconds."""
+        workload = await start(sleepers.command)
+        await sleepers.reach(1)
+        [(name, id)] = slurm.jobs().items()
+        running = {name: [Job(id, "RUNNING", 0, False, "None")]}
+        monkeypatch.setattr("seatrial.backends.slurm.cluster.parse_squeue", lambda text: running)
+        monkeypatch.setattr(monitor, "SETTLE_SECONDS", 2)
+        slurm.run("scancel", id)
+        async with asyncio.timeout(20):
+            assert interruption(await follow(backend, workload)) == ("node_lost", True)
 
     @slow
     async def test_with_no_flow_a_job_ends_itself(self, slurm, backend, start, sleepers):

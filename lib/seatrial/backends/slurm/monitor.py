@@ -165,12 +165,13 @@ class Monitor:
         live = [job for job in its if job.state not in _FINAL]
         if faults := [fault for job in live or its if (fault := fault_of(job, bool(claim)))]:
             raise faults[0]
-        if jobs is None or live or not (claim or its):
-            self._changed = time.monotonic()
-            return
         if any(map(_is_cut_off, self._statuses.values())):
             problem = "it was sent SIGTERM, or suspended"
-        if problem or time.monotonic() - self._changed > SETTLE_SECONDS:
+        has_left_slurm = jobs is not None and not live and bool(claim or its)
+        if not (problem or has_left_slurm):
+            self._changed = time.monotonic()
+        # Slurm's word is awaited for the cause, but a controller that was killed may list a lost job for good.
+        if (problem and has_left_slurm) or time.monotonic() - self._changed > SETTLE_SECONDS:
             problem = problem or "it is over, and not all its hosts were seen to end"
             raise InfraError(f"job {claim or its[0].id}: {problem}", "node_lost", retry=True)
 
