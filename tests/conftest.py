@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 # Set before anything imports Prefect or a Google client: tests reach nothing beyond loopback.
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "SEATRIAL_SITE", "AWS_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("PREFECT_", "SEATRIAL_SITE", "AWS_", "PYTEST_ADDOPTS"))
+]:
     del os.environ[name]
 os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", NO_GCE_CHECK="true")
 os.environ.update(

@@ -53,7 +53,7 @@ def test_thirty_nights(prefect, tmp_path, home):
                     )
                     quarantine.add(hook.site, entry)
                 elif each.kind == "release":
-                    quarantine.remove(hook.site, entry)
+                    quarantine.remove(hook.site, *quarantine.read(hook.site))
         assert run_flow(digest, site=hook.file).state.is_completed()
         assert not hook.take()
 

@@ -11,7 +11,7 @@ import pytest
 from tests.programs import program
 
 ROOT = Path(__file__).parents[2]
-ETC = "alternatives group ld.so.cache login.defs nsswitch.conf passwd pip.conf ssl uv"
+ETC = "alternatives ld.so.cache login.defs nsswitch.conf pip.conf ssl uv"
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1200)]
 
 
@@ -24,6 +24,8 @@ def write_base(root):
         (root / name).symlink_to(f"usr/{name}")
     settings = [path for name in ETC.split() if (path := Path("/etc", name)).exists()]
     subprocess.run(["cp", "-a", *settings, root / "etc"], check=True)
+    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+    (root / "etc/group").write_text("root:x:0:\n")
     subprocess.run([sys.executable, "-m", "venv", root / "python"], check=True)
     pip = root / "python/bin/pip"
     pip.write_text('#!/bin/sh\nexec /python/bin/python -m pip "$@"\n')

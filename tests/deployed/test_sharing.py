@@ -45,7 +45,9 @@ def test_three_suites_share_two_slices_through_a_restart_and_an_eviction(deploye
 
 NOISE = """#!/bin/bash
 seq -f 'Config param %g: None' 1200
-for step in $(seq 40); do seq -f "completed step: $step, layer %g" 50; sleep 1; done
+echo "Num_devices: $((8 * SEATRIAL_HOST_COUNT)), shape (1,)"
+for step in $(seq 40); do seq -f "completed step: $step, layer %g, loss: 10.8" 50; sleep 1; done
+echo 'Input `I love to` -> ` read`'
 """
 
 
@@ -75,6 +77,7 @@ def test_thirty_noisy_tests_pass_within_clouds_smallest_limits(deployed, desk, c
         (file := tmp_path / "image" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
         file.chmod(0o755)
+    (tmp_path / "image/src/maxtext/configs/models/gpu").mkdir(parents=True)
     deployed.push_image(image := tests[0].image.partition(":")[0])
     deployed.cluster.add_image(image, tmp_path / "image")
     for kind in {test.accelerator for test in tests}:

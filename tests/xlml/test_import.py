@@ -165,9 +165,12 @@ def test_gke_suites_run_to_their_end(imported, prefect, cluster, registry, tmp_p
         (key := tmp_path / "key.json").write_text(json.dumps(tokens.key))
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
         endpoints = registry.endpoints | {"container.googleapis.com": api.url}
-        results = run_imported(
-            imported, name, tmp_path, {"namespace": cluster.namespace}, endpoints=endpoints
-        )
+        pod = {
+            "containers": [{"volumeMounts": [{"name": "out", "mountPath": str(tmp_path)}]}],
+            "volumes": [{"name": "out", "hostPath": {"path": str(tmp_path)}}],
+        }
+        changes = {"namespace": cluster.namespace, "options": {"pod_patch": {"spec": pod}}}
+        results = run_imported(imported, name, tmp_path, changes, endpoints=endpoints)
     if name == "steps":
         assert sum("restart" in run.pod for run in cluster.runs) == 2
     else:
