@@ -2,7 +2,7 @@ import pytest
 
 from seatrial import LogPattern, NoRegression, Site, Test
 from seatrial.records.run_record import Entry, RunRecord
-from seatrial.report.compare import compare_runs
+from seatrial.report.releases import compare_runs
 from seatrial.spec.result import CheckResult, Measurement
 from tests.helpers import workload_of
 from tests.report.helpers import result_of

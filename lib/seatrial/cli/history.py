@@ -209,7 +209,7 @@ def compare(
 def _compare_runs(
     site: Site, runs: tuple[str, str], suite: str | None, markdown: Path | None, json: bool
 ) -> int:
-    from seatrial.report.compare import compare_runs, read_runs
+    from seatrial.report.releases import compare_runs, read_runs
 
     compared = compare_runs(site, *(read_runs(site, name) for name in runs))
     if not (rows := [row for row in compared if suite in (None, row["suite"])]):
@@ -251,7 +251,7 @@ def report(
     """
     opened = site_of(site)  # before the import, since it settles Prefect's settings
     from seatrial.report.build import hours_document, write_page, write_report
-    from seatrial.report.compare import read_runs
+    from seatrial.report.releases import read_runs
 
     if file or not json:
         where = file or "report.html"
