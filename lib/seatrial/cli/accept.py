@@ -41,10 +41,8 @@ def accept(
     from seatrial.records import baselines
 
     results = read_test(opened, dataset, suite, days, test)
-    id, nights = (
-        results[-1].id,
-        nightly(result for result in results if result.suite and ran_to_the_end(result)),
-    )
+    id = results[-1].id
+    nights = nightly(result for result in results if result.suite and ran_to_the_end(result))
     if not nights:
         raise BadInput(f"{id!r} has not run to its end in {days} days, but for trials; see --days")
     metrics = sorted(set(metric) or _failed(nights[-1]))

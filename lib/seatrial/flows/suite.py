@@ -240,8 +240,7 @@ async def launch(
     def watch(update: Progress) -> None:
         if update.result:
             ended.add(update.id)
-        with suppress(OSError):  # a terminal that has gone is no reason to stop a test
-            show(update)
+        show(update)
 
     on_progress.set(watch)
     prepared.set((plan, secrets))

@@ -173,9 +173,8 @@ class KubernetesBackend(Backend):
             on_output(await self._kube.exec(host.pod.name, host.container, command))
 
         _, group, _ = await self._as_it_is(workload)
-        await asyncio.gather(
-            *map(on_host, group.running), return_exceptions=True
-        )  # the others may still answer
+        # If one host fails, the others may still answer.
+        await asyncio.gather(*map(on_host, group.running), return_exceptions=True)
 
     async def keep(self, workload: Workload, until: datetime) -> list[str]:
         """Move the deadline of the workload's Jobs to `until`, and return a `kubectl exec` for each running host."""

@@ -209,10 +209,9 @@ class HostGroup:
         pods = [pod for pod in self._cache.all("Pod") if pod.attempt == self.attempt]
         pods = [pod for pod in pods if pod.uid not in self._dismissed]
         pods.sort(key=lambda p: (p.created_at, not p.terminating and p.status.get("phase") != "Failed"))
-        self.helpers = [pod for pod in pods if not self._shape.hosts_in(pod.body)]
-        found = [
-            Host(index, pod, name) for pod in pods for name, index in self._shape.hosts_in(pod.body).items()
-        ]
+        indexes = {pod.uid: self._shape.hosts_in(pod.body) for pod in pods}
+        self.helpers = [pod for pod in pods if not indexes[pod.uid]]
+        found = [Host(index, pod, name) for pod in pods for name, index in indexes[pod.uid].items()]
         newest = {host.index: host for host in found}
         if started:
             self.hosts = newest | self.hosts
